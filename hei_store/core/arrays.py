@@ -1,0 +1,44 @@
+"""Cache-line aligned arrays, and bitmaps of slots."""
+
+from math import prod
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+
+Array = NDArray[Any]
+LINE = 64  # bytes in a cache line, and in the widest vector register
+
+
+def round_up(number: int, multiple: int) -> int:
+    return -(-number // multiple) * multiple
+
+
+def aligned(shape: tuple[int, ...], dtype: DTypeLike) -> Array:
+    """Zeros that start on a cache line. Pages that are never written take no memory."""
+    size = prod(shape) * np.dtype(dtype).itemsize
+    raw = np.zeros(size + LINE, np.uint8)
+    start = -raw.ctypes.data % LINE
+    return raw[start : start + size].view(dtype).reshape(shape)
+
+
+def pack(mask: Array) -> Array:
+    """The bitmap of a boolean mask: bit `s % 64` of word `s // 64` stands for slot `s`."""
+    bitmap = np.zeros(round_up(len(mask), 64) // 64, np.uint64)
+    packed = np.packbits(mask, bitorder="little")
+    bitmap.view(np.uint8)[: len(packed)] = packed
+    return bitmap
+
+
+def unpack(bitmap: Array, size: int) -> Array:
+    return np.unpackbits(bitmap.view(np.uint8), count=size, bitorder="little").view(bool)
+
+
+def bitmap_of(slots: Array, size: int) -> Array:
+    bitmap = np.zeros(round_up(size, 64) // 64, np.uint64)
+    np.bitwise_or.at(bitmap, slots >> 6, np.uint64(1) << (slots & 63).astype(np.uint64))
+    return bitmap
+
+
+def population(bitmap: Array) -> int:
+    return int(np.bitwise_count(bitmap).sum())

@@ -1,0 +1,79 @@
+"""BM25 over posting lists in which a slot repeats once for each time that its word occurs."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from hei_store.core import heap
+from hei_store.core.arrays import Array
+from hei_store.core.jit import f32, has, kernel, u64
+from hei_store.core.postings import Postings
+
+K1, B = 1.5, 0.75
+
+
+@kernel
+def _count_rows(slots: Array, starts: Array, stops: Array, live: Array, counts: Array) -> None:
+    for word in range(len(starts)):
+        count, previous = u64(0), -1
+        for slot in slots[starts[word] : stops[word]]:
+            count += has(live, slot) & u64(slot != previous)
+            previous = slot
+        counts[word] += count
+
+
+@kernel
+def _add_scores(
+    slots: Array,
+    spans: tuple[Array, Array],
+    weights: Array,
+    lengths: Array,
+    mean_length: float,
+    scores: Array,
+) -> None:
+    (starts, stops), per_word = spans, f32(K1 * B / mean_length)
+    for word in range(len(starts)):
+        occurrences = f32(0)
+        for at in range(u64(starts[word]), u64(stops[word])):
+            slot, occurrences = slots[at], occurrences + f32(1)
+            if at + u64(1) == stops[word] or slots[at + u64(1)] != slot:
+                saturation = f32(K1 * (1 - B)) + per_word * f32(lengths[slot])
+                scores[slot] += weights[word] * occurrences / (occurrences + saturation)
+                occurrences = f32(0)
+
+
+def scores_of(
+    keys: Array,
+    parts: Sequence[Postings],
+    lengths: Array,
+    mean_length: float,
+    live: Array,
+    rows: int,
+) -> Array:
+    """Every slot's score for the words in `keys`. Statistics count the `rows` live slots alone."""
+    spans = [part.spans(keys) for part in parts]
+    counts, scores = np.zeros(len(keys), np.uint64), np.zeros(len(lengths), np.float32)
+    for part, (starts, stops) in zip(parts, spans, strict=True):
+        _count_rows(part.slots, starts, stops, live, counts)
+    weights = ((K1 + 1) * np.log((rows + 1) / (counts + 0.5))).astype(np.float32)
+    for part, span in zip(parts, spans, strict=True):
+        _add_scores(part.slots, span, weights, lengths, mean_length, scores)
+    return scores
+
+
+@kernel
+def _best(values: Array, allowed: Array, scores: Array, slots: Array) -> None:
+    heap.clear(scores, slots)
+    bar = f32(0)
+    for slot in range(len(values)):
+        if values[slot] > bar and has(allowed, slot):
+            heap.offer(scores, slots, values[slot], slot)
+            bar = max(bar, scores[0])
+    heap.sort(scores, slots)
+
+
+def best(values: Array, allowed: Array, k: int) -> tuple[Array, Array]:
+    """Up to `k` allowed slots with a positive score, and those scores, best first."""
+    scores, slots = np.empty(k, np.float32), np.empty(k, np.int64)
+    _best(values, allowed, scores, slots)
+    return slots[slots != heap.EMPTY], scores[slots != heap.EMPTY]

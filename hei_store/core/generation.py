@@ -1,0 +1,143 @@
+"""A generation: the frame and views that one run of learning fixes.
+
+Codes and postings of different generations never mix.
+"""
+
+from dataclasses import dataclass
+from functools import cached_property
+from math import comb
+from typing import NamedTuple, Self
+
+import numpy as np
+
+from hei_store.core import atoms, codes, heap, hyperedges, postings
+from hei_store.core.arrays import Array
+from hei_store.core.atoms import NO_ATOMS, Atoms
+from hei_store.core.codes import Codes, Frame
+from hei_store.core.config import HEIConfig, View
+from hei_store.core.jit import in_chunks, kernel
+from hei_store.core.postings import Postings
+from hei_store.core.vectors import unit
+
+TRAIN_AT = 16_384  # below this many rows a scan is as fast as hyperedges
+_MEAN_SAMPLE = 4096
+_SEED = 0x4E1
+
+
+class FittedView(NamedTuple):
+    view: View
+    atoms: Atoms  # `NO_ATOMS` for a view of coordinates
+    features: int  # how many there are to select from
+    columns: slice  # its part of `Codes.features`
+    first_key: int
+
+    def keys(self, features: Array) -> Array:
+        """The keys of the rows whose selections, over all views, are `features`."""
+        selections = features[:, self.columns]
+        return hyperedges.keys_of(selections, self.view, self.features, self.first_key)
+
+
+def atom_counts(config: HEIConfig, rows: int) -> tuple[int, ...]:
+    """The atoms that each view gets at this size. Empty while scans serve better than views."""
+    if config.stage1 == "sketch" and rows < TRAIN_AT:
+        return ()
+    return tuple(
+        (view.atoms or atoms.atom_count(rows)) if view.kind == "learned" else 0
+        for view in config.views
+    )
+
+
+def sample_of(config: HEIConfig, rows: int) -> Array:
+    """Which of this many rows to learn from, in ascending order."""
+    wanted = max(_MEAN_SAMPLE, atoms.SAMPLES_PER_ATOM * max(atom_counts(config, rows), default=0))
+    return np.sort(np.random.default_rng(_SEED).choice(rows, min(rows, wanted), replace=False))
+
+
+@kernel
+def _strongest(vectors: Array, sign: float, best: Array, values: Array) -> None:
+    for row in range(len(vectors)):
+        scores, coordinates = values[row], best[row]
+        heap.clear(scores, coordinates)
+        for i in range(vectors.shape[1]):
+            heap.offer(scores, coordinates, sign * vectors[row, i], i)
+
+
+def select_coordinates(vectors: Array, view: View) -> tuple[Array, Array]:
+    """Each row's `k` largest, or most negative, coordinates and their strengths, in any order."""
+    shape = len(vectors), view.k
+    best, values = np.empty(shape, np.int64), np.empty(shape, np.float32)
+    _strongest(vectors, np.float32(1 if view.kind == "positive" else -1), best, values)  # type: ignore[arg-type]
+    return best, values
+
+
+@dataclass(frozen=True, eq=False)
+class Generation:
+    config: HEIConfig
+    frame: Frame
+    atoms: tuple[Atoms, ...]  # one for each view, or none while the index is untrained
+
+    @classmethod
+    def learn(cls, config: HEIConfig, sample: Array, rows: int) -> Self:
+        """Learn from the `sample_of` a collection of `rows` vectors."""
+        rng = np.random.default_rng(_SEED)
+        frame = codes.fit_frame(sample[:: len(sample) // _MEAN_SAMPLE or 1], config.metric, rng)
+        counts = atom_counts(config, rows)
+        encoded = cls(config, frame, ()).encode(sample if any(counts) else sample[:0])
+        learned = (atoms.learn(encoded, count, rng) if count else NO_ATOMS for count in counts)
+        return cls(config, frame, tuple(learned))
+
+    @property
+    def dimension(self) -> int:
+        return len(self.frame.mean)
+
+    @property
+    def width(self) -> int:
+        return len(self.frame.shuffle)
+
+    @cached_property
+    def views(self) -> tuple[FittedView, ...]:
+        fitted, column, key = [], 0, 0
+        for view, learned in zip(self.config.views, self.atoms, strict=False):
+            features = len(learned.gram) or self.dimension
+            fitted.append(FittedView(view, learned, features, slice(column, column + view.k), key))
+            column, key = column + view.k, key + comb(features, view.r)
+        return tuple(fitted)
+
+    @cached_property
+    def pair_atoms(self) -> Atoms:
+        """The atoms whose pairs a query ranks, if the first stage works that way."""
+        return self.atoms[0] if self.atoms and self.config.stage1 == "sketch" else NO_ATOMS
+
+    def allocate(self, slots: int) -> Codes:
+        selected = sum(fitted.view.k for fitted in self.views)
+        return codes.allocate(slots, self.width, selected, self.config.stage1 == "overlap")
+
+    def encode(self, vectors: Array, into: Codes | None = None) -> Codes:
+        out = self.allocate(len(vectors)) if into is None else into
+        in_chunks(len(vectors), 2048, lambda rows: self._encode(vectors[rows], out.part(rows)))
+        return out
+
+    def _encode(self, vectors: Array, out: Codes) -> None:
+        codes.encode(self.frame, vectors, out)
+        if self.config.metric == "cosine" and any(f.view.kind != "learned" for f in self.views):
+            vectors = unit(vectors)
+        for view, learned, _, columns, _ in self.views:
+            if view.kind == "learned":
+                features, values = atoms.select(learned, out, view.k)
+            else:
+                features, values = select_coordinates(vectors, view)
+            out.features[:, columns] = np.sort(features)
+            if out.activations.size:
+                rows = np.arange(len(values))[:, None]
+                out.activations[:, columns] = np.abs(values)[rows, features.argsort()]
+
+    def invert(self, features: Array, first_slot: int, live: Array | None = None) -> Postings:
+        """The posting lists of the slots from `first_slot` on, or of those that `live` marks."""
+
+        def invert_chunk(part: slice) -> Postings:
+            rows = np.arange(part.stop - part.start) if live is None else np.flatnonzero(live[part])
+            keys = np.hstack([fitted.keys(features[part][rows]) for fitted in self.views])
+            return postings.invert(keys, rows[:, None], first_slot + part.start)
+
+        size = min(postings.BATCH, 2**23 // self.config.hyperedges)
+        return postings.merge(*in_chunks(len(features) if self.views else 0, size, invert_chunk))

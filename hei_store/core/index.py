@@ -1,0 +1,116 @@
+"""`HEIIndex`: the engine over a matrix in memory."""
+
+from typing import Self
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from hei_store.core import calibration, generation
+from hei_store.core.arrays import Array, aligned, pack
+from hei_store.core.config import DEFAULT_RECALL, HEIConfig, recall_target, whole_number
+from hei_store.core.generation import Generation
+from hei_store.core.jit import in_chunks
+from hei_store.core.search import Plan
+from hei_store.core.snapshot import Allowed, Explanation, Segment, Snapshot
+from hei_store.core.vectors import METRIC_CODES, as_floats, as_matrix, as_query, rank_into
+from hei_store.errors import InputError
+
+
+class HEIIndex:
+    """Nearest-neighbour search over a fixed matrix, with no file. Safe to share between threads.
+
+    For rows that change, or that have text and metadata, use `Collection`.
+    """
+
+    def __init__(self, vectors: Array, snapshot: Snapshot) -> None:
+        self.vectors, self.snapshot = vectors, snapshot
+        self.config = snapshot.generation.config
+
+    @classmethod
+    def build(cls, vectors: ArrayLike, config: HEIConfig | None = None) -> Self:
+        """Index a copy of `vectors`, one row each, and calibrate it.
+
+        Raises `InputError` for a bad row, or a configuration whose hyperedges would not fit.
+        """
+        config = config or HEIConfig()
+        given = as_matrix(vectors, config.metric)
+        rows, dimension = given.shape
+        config.check_fits(dimension, rows)
+        matrix = aligned(given.shape, np.float32)
+        in_chunks(rows, 16_384, lambda part: np.copyto(matrix[part], given[part]))
+        learned = Generation.learn(config, matrix[generation.sample_of(config, rows)], rows)
+        codes = learned.encode(matrix)
+        segment = Segment.of(learned, 0, rows, learned.invert(codes.features, 0))
+        snapshot = Snapshot(learned, codes, Allowed(pack(np.ones(rows, bool)), rows), [segment])
+        return cls(matrix, snapshot.calibrated(matrix[calibration.sample_queries(rows)]))
+
+    def __len__(self) -> int:
+        return len(self.vectors)
+
+    @property
+    def dimension(self) -> int:
+        return int(self.vectors.shape[1])
+
+    def search(
+        self, query: ArrayLike, k: int = 10, recall: float | None = None, budget: int | None = None
+    ) -> tuple[Array, Array]:
+        """The rows nearest to `query` and their exact scores, best first.
+
+        `recall` (0.99 by default) is the share of the true top `k` to find; 1.0 is exact. Or give
+        a `budget` of candidates. A matrix of queries gives matrices, computed on a thread pool,
+        in which row -1 and score -inf pad any answer that the paper's views leave short.
+        """
+        k, plan = min(whole_number("k", k), len(self.vectors)), self._plan(recall, budget)
+        queries = as_floats(query, "The query")
+        if queries.ndim != 2:
+            return self._search(self._query(queries), k, plan)
+        queries = as_matrix(queries, self.config.metric, self.dimension)
+        rows = np.full((len(queries), k), -1, np.int64)
+        scores = np.full((len(queries), k), -np.inf, np.float32)
+
+        def answer(part: slice) -> None:
+            for q in range(part.start, part.stop):
+                found, exact = self._search(queries[q], k, plan)
+                rows[q, : len(found)], scores[q, : len(found)] = found, exact
+
+        in_chunks(len(queries), 64, answer)
+        return rows, scores
+
+    def candidates(
+        self, query: ArrayLike, k: int = 10, recall: float | None = None, budget: int | None = None
+    ) -> Array:
+        """The rows that stage 1 scores for this search, in ascending order."""
+        k, plan = whole_number("k", k), self._plan(recall, budget)
+        found = self.snapshot.candidates(self._query(query), k, plan, self.snapshot.live)
+        return found.astype(np.int64)
+
+    def explain(
+        self, query: ArrayLike, k: int = 10, recall: float | None = None, budget: int | None = None
+    ) -> Explanation:
+        """The plan that this search takes, and how many rows reach each stage."""
+        k, plan = whole_number("k", k), self._plan(recall, budget)
+        return self.snapshot.explain(self._query(query), k, plan, self.snapshot.live)
+
+    def calibrate(self, queries: ArrayLike) -> None:
+        """Make recall targets hold for queries like these; a few hundred are ideal."""
+        checked = calibration.as_queries(queries, self.config.metric, self.dimension)
+        self.snapshot = self.snapshot.calibrated(checked)
+
+    def _query(self, query: ArrayLike) -> Array:
+        return as_query(query, self.config.metric, self.vectors.shape[1])
+
+    def _plan(self, recall: float | None, budget: int | None) -> Plan:
+        if budget is None:
+            return self.snapshot.plan(DEFAULT_RECALL if recall is None else recall_target(recall))
+        if recall is not None:
+            raise InputError("Give either recall or budget, not both.")
+        return self.snapshot.plan(DEFAULT_RECALL, min(whole_number("budget", budget), 2**32))
+
+    def _search(self, query: Array, k: int, plan: Plan) -> tuple[Array, Array]:
+        snapshot = self.snapshot
+        slots = snapshot.shortlist(query, k, plan, snapshot.live)
+        k = min(k, len(slots))
+        rows, scores = np.empty(k, np.int64), np.empty(k, np.float32)
+        if k:
+            rank_into(self.vectors, slots, query, METRIC_CODES[self.config.metric], rows, scores)
+        return rows, scores

@@ -1,0 +1,91 @@
+"""How kernels are compiled, cached and spread over threads.
+
+Kernels are serial and release the GIL, because Numba's own `parallel=True` aborts the process
+under concurrent calls or after a fork. They run without Numba's allocator, which spares them
+reference counting: callers pass in every array, outputs included.
+"""
+
+import hashlib
+import logging
+import os
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+from typing import Any, TypeVar, cast
+
+import numba
+import numpy as np
+from numba.core.caching import FunctionCache
+
+F = TypeVar("F", bound=Callable[..., Any])
+T = TypeVar("T")
+
+# Casts for use in kernels. Numba widens arithmetic to 64 bits unless told otherwise, and adds a
+# wraparound test to every signed index.
+f32: Any = np.float32
+f64: Any = np.float64
+i32: Any = np.int32
+i64: Any = np.int64
+u64: Any = np.uint64
+
+_OPTIONS = {"nogil": True, "error_model": "numpy", "_nrt": False, "no_cfunc_wrapper": True}
+
+
+@cache
+def _source_stamp() -> str:
+    files = sorted(Path(__file__).parent.glob("*.py"))
+    return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()
+
+
+@cache
+def _announce_compiling() -> None:
+    logging.getLogger("hei_store").warning("hei_store is compiling for this CPU, once.")
+
+
+class _Cache(FunctionCache):  # type: ignore[misc]
+    """Numba's cache, which by itself misses edits to callees and changes of bounds checking."""
+
+    def _index_key(self, signature: Any, codegen: Any) -> Any:
+        return super()._index_key(signature, codegen), _source_stamp(), numba.config.BOUNDSCHECK
+
+    def save_overload(self, signature: Any, compiled: Any) -> None:
+        _announce_compiling()
+        with suppress(OSError):  # a full disk costs the cache, not the search
+            super().save_overload(signature, compiled)
+
+
+def kernel(function: F) -> F:
+    """Compile, on first use, a function that Python calls."""
+    dispatcher = numba.njit(**_OPTIONS)(function)
+    with suppress(RuntimeError):  # raised when no folder is writable
+        dispatcher._cache = _Cache(function)
+    return cast(F, dispatcher)
+
+
+def step(function: F) -> F:
+    """Compile a function that only other kernels call."""
+    return cast(F, numba.njit(**_OPTIONS, no_cpython_wrapper=True, forceinline=True)(function))
+
+
+def reduction(function: F) -> F:
+    """A `step` that may sum in any order, and so vectorise. Sum in float64, so that CPUs agree."""
+    options = {**_OPTIONS, "no_cpython_wrapper": True, "fastmath": {"reassoc"}}
+    return cast(F, numba.njit(**options)(function))
+
+
+@step
+def has(bitmap: Any, slot: int) -> Any:
+    """1 if the bitmap holds the slot, else 0."""
+    return bitmap[u64(slot) >> u64(6)] >> (u64(slot) & u64(63)) & u64(1)
+
+
+def in_chunks(count: int, size: int, work: Callable[[slice], T]) -> list[T]:
+    """Call `work` on each `size` of `count` items, on up to `NUMBA_NUM_THREADS` threads."""
+    chunks = [slice(start, min(start + size, count)) for start in range(0, count, size)]
+    threads = min(len(chunks), numba.config.NUMBA_NUM_THREADS, os.cpu_count() or 1)
+    if threads <= 1:
+        return [work(chunk) for chunk in chunks]
+    with ThreadPoolExecutor(threads) as pool:  # one pool a call, so that none outlives a fork
+        return list(pool.map(work, chunks))

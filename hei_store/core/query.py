@@ -1,0 +1,114 @@
+"""A query in a frame's terms, and its two approximate scores against a slot."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from hei_store.core.arrays import Array, aligned
+from hei_store.core.codes import (
+    BIAS,
+    NORM,
+    RESIDUAL,
+    SCALE,
+    SKETCH_BIAS,
+    SKETCH_ERROR,
+    SKETCH_SCALE,
+    SKETCH_SIGNS,
+    Codes,
+    Frame,
+    enter_frame,
+    peak,
+    sketch_lines,
+)
+from hei_store.core.jit import f32, i32, step, u64
+from hei_store.core.simd import bit_plane, dot_code, dot_signs
+from hei_store.core.vectors import EUCLIDEAN, dot
+
+_WORD_TOP = 2047  # 127 * 2047 * 8192 dimensions just fits in 31 bits
+_ROUNDING = 1e-6  # covers a few float32 roundings, the final score's included
+
+
+class QuerySpace(NamedTuple):
+    """Room for one query at each precision."""
+
+    floats: Array  # float32 (2, width)
+    bytes: Array  # int8 (2, width): 8 bits to meet the atoms, then 4-bit levels
+    words: Array  # int16 (width,), to meet the int8 codes
+    planes: Array  # uint64 (lines, 4, 8), the levels' bits, to meet the sketches
+
+
+class Query(NamedTuple):
+    """A filled `QuerySpace`, with the float32 factors that undo its scaling."""
+
+    space: QuerySpace
+    norm: float
+    peak: float
+    level_sum: int
+    word_loss: float  # at least the norm of what rounding to words lost
+    slop: float  # the float error in any score
+
+
+def query_space(width: int) -> QuerySpace:
+    return QuerySpace(
+        aligned((2, width), np.float32),
+        aligned((2, width), np.int8),
+        aligned((width,), np.int16),
+        aligned((sketch_lines(width), 4, 8), np.uint64),
+    )
+
+
+@step
+def prepare(frame: Frame, vector: Array, space: QuerySpace) -> Query:
+    q, levels = space.floats[0], space.bytes[1]
+    along_mean = enter_frame(frame, vector, True, q, space.floats[1])
+    energy, top, level_sum = dot(q, q), peak(q), i32(0)
+    inverse = f32(1) / top
+    for i in range(len(q)):
+        share = q[i] * inverse
+        space.bytes[0, i] = np.rint(share * f32(127))
+        space.words[i] = np.rint(share * f32(_WORD_TOP))
+        levels[i] = i32(share * f32(7.5) + f32(8))
+        level_sum = i32(level_sum + levels[i])
+    for word in range(len(q) // 64):
+        for bit in range(4):
+            space.planes[word >> 3, bit, word & 7] = bit_plane(levels, 64 * word, bit)
+    # What ranking scores leave out of the true score, and so what its rounding is relative to.
+    offset = energy if frame.metric == EUCLIDEAN else abs(along_mean) + dot(frame.mean, frame.mean)
+    word_loss = top / (2 * _WORD_TOP) * len(q) ** 0.5
+    return Query(
+        space, f32(energy**0.5), top, level_sum, f32(word_loss), f32(_ROUNDING * offset + 1e-36)
+    )
+
+
+@step
+def sketch_score(query: Query, sketches: Array, slot: int) -> tuple[float, float]:
+    """An unbiased estimate of the ranking score, and its standard error for a unit query."""
+    row, end = u64(slot), u64(sketches.shape[1])
+    signed = f32(i32(2 * dot_signs(sketches, slot, query.space.planes) - query.level_sum))
+    centred = signed - f32(7.5) * sketches[row, end - u64(SKETCH_SIGNS)]
+    scale = sketches[row, end - u64(SKETCH_SCALE)] * (query.peak * f32(1 / 7.5))
+    estimate = sketches[row, end - u64(SKETCH_BIAS)] + scale * centred
+    return estimate, sketches[row, end - u64(SKETCH_ERROR)]
+
+
+@step
+def code_product(query: Query, codes: Codes, slot: int) -> float:
+    """The centred query times the centred row, from its int8 code."""
+    scale = codes.terms[u64(slot), SCALE] * (query.peak * f32(1 / _WORD_TOP))
+    return scale * f32(dot_code(codes.int8, slot, query.space.words))  # type: ignore[no-any-return]
+
+
+@step
+def code_score(query: Query, codes: Codes, slot: int, spread: float) -> tuple[float, float]:
+    """The ranking score from the int8 code, and its error: the worst case when `spread` is 1."""
+    terms = codes.terms[u64(slot)]
+    loss = query.norm * terms[RESIDUAL] + query.word_loss * (terms[NORM] + terms[RESIDUAL])
+    error = spread * loss + f32(_ROUNDING) * abs(terms[BIAS]) + query.slop
+    return code_product(query, codes, slot) + terms[BIAS], error
+
+
+@step
+def closeness(query: Query, codes: Codes, slot: int) -> float:
+    """The cosine between the centred query and the centred row."""
+    norms = query.norm * codes.terms[u64(slot), NORM]
+    return code_product(query, codes, slot) / norms if norms else f32(0)  # type: ignore[no-any-return]
