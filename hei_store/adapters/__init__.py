@@ -1,0 +1,1 @@
+"""Translation between each framework and `Collection`."""

@@ -1,0 +1,216 @@
+"""One filter tree, and the dict syntax that builds it. Each framework translates into the tree.
+
+Values compare as they do in Python, so `1` equals `True` and text never equals a number. A missing
+key counts as `None` for everything but "exists". Dates and datetimes compare as instants: a date
+is its midnight, and a time without a zone is UTC.
+"""
+
+import operator
+from collections.abc import Callable, Hashable, Iterable, Mapping
+from dataclasses import dataclass
+from datetime import UTC, date, datetime, time
+from enum import Enum
+from typing import Any, Literal, TypeAlias
+
+import numpy as np
+
+from hei_store.errors import InputError
+from hei_store.records import Record
+
+MAX_DEPTH = 64
+
+
+class Attribute(Enum):
+    """A part of a record, other than its metadata, that a filter or a grouping can name."""
+
+    ID = "$id"
+    SOURCE = "$source"
+
+
+Field: TypeAlias = tuple[str, ...] | Attribute  # a path into the metadata, or an attribute
+Test = Literal["in", "any", "gt", "gte", "lt", "lte", "exists", "substring", "isubstring"]
+MISSING = object()
+COMPARISONS = {"gt": operator.gt, "gte": operator.ge, "lt": operator.lt, "lte": operator.le}
+
+
+@dataclass(frozen=True)
+class Condition:
+    """One test of one field. Build it with `where`, which checks the operand."""
+
+    field: Field
+    test: Test
+    operand: Any
+
+
+@dataclass(frozen=True)
+class And:
+    children: tuple["Filter", ...]
+
+
+@dataclass(frozen=True)
+class Or:
+    children: tuple["Filter", ...]
+
+
+@dataclass(frozen=True)
+class Not:
+    child: "Filter"
+
+
+@dataclass(frozen=True)
+class Predicate:
+    """Any Python test of a record. Every search that uses one reads every record."""
+
+    accepts: Callable[[Record], bool]
+
+
+Filter: TypeAlias = Condition | And | Or | Not | Predicate
+FilterLike: TypeAlias = Filter | Mapping[str, Any] | Callable[[Record], bool] | None
+
+
+def canonical(value: Any, depth: int = 0) -> Hashable:
+    """A hashable form of a value, equal for the values that filters hold equal."""
+    if type(value) in (str, int, float, bool) or value is None or value is MISSING:
+        return value  # type: ignore[no-any-return]
+    if depth > MAX_DEPTH:
+        raise InputError(f"A filter's value nests deeper than {MAX_DEPTH} levels.")
+    if isinstance(value, list | tuple):
+        return tuple(canonical(item, depth + 1) for item in value)
+    if isinstance(value, Mapping):
+        return frozenset((key, canonical(item, depth + 1)) for key, item in value.items())
+    if isinstance(value, np.floating):
+        return float(str(value))  # so that float32 0.1 is the 0.1 that it prints as
+    if isinstance(value, np.generic):
+        exact = value.astype("datetime64[us]") if isinstance(value, np.datetime64) else value
+        if not isinstance(exact.item(), np.generic):
+            return canonical(exact.item())
+    if isinstance(value, date):
+        moment = value if isinstance(value, datetime) else datetime.combine(value, time())
+        return moment if moment.tzinfo else moment.replace(tzinfo=UTC)
+    if isinstance(value, str | int | float | time):
+        return value
+    raise InputError(f"A filter cannot compare with a value of type {type(value).__name__}.")
+
+
+def scale_of(value: Hashable) -> type | None:
+    """Which ordering a canonical value belongs to, if any. A range matches only its own."""
+    if isinstance(value, int | float):
+        return float if value == value else None
+    return str if isinstance(value, str) else datetime if isinstance(value, datetime) else None
+
+
+def value_at(metadata: Any, path: tuple[str, ...]) -> Any:
+    """The value at `path`, or `MISSING`. A key with dots in it wins over nested keys."""
+    if not isinstance(metadata, dict):
+        return MISSING
+    for cut in range(len(path), 0, -1):
+        value = metadata.get(".".join(path[:cut]), MISSING)
+        if cut < len(path):
+            value = value_at(value, path[cut:])
+        if value is not MISSING:
+            return value
+    return MISSING
+
+
+def field_of(key: str | Field) -> Field:
+    """The field that a key of the dict syntax names."""
+    if isinstance(key, Attribute | tuple):
+        return key
+    if not isinstance(key, str):
+        raise InputError(f"A metadata key must be a string, not {key!r}.")
+    return Attribute(key) if key in ("$id", "$source") else tuple(key.split("."))
+
+
+def where(field: Field, name: str, operand: Any) -> Filter:
+    """The filter for one operator of the dict syntax, such as `where(("year",), "$gte", 2020)`."""
+    match name:
+        case "$eq" | "$contains":
+            return where(field, "$in" if name == "$eq" else "$any", [operand])
+        case "$ne" | "$neq":
+            return Not(where(field, "$eq", operand))
+        case "$nin":
+            return Not(Condition(field, "in", _operands(name, operand)))
+        case "$in" | "$any":
+            return Condition(field, "in" if name == "$in" else "any", _operands(name, operand))
+        case "$all":
+            items = _operands(name, operand)
+            return And(tuple(Condition(field, "any", frozenset([item])) for item in items))
+        case "$gt" | "$gte" | "$lt" | "$lte":
+            if scale_of(canonical(operand)) is None:
+                raise InputError(f"{name} needs a number, text or a date, not {operand!r}.")
+            return Condition(field, name[1:], canonical(operand))  # type: ignore[arg-type]
+        case "$exists":
+            if not isinstance(operand, bool):
+                raise InputError(f"$exists needs True or False, not {operand!r}.")
+            exists = Condition(field, "exists", None)
+            return exists if operand else Not(exists)
+        case "$substring" | "$isubstring":
+            if not isinstance(operand, str):
+                raise InputError(f"{name} needs text, not {operand!r}.")
+            return Condition(field, name[1:], operand)  # type: ignore[arg-type]
+    raise InputError(
+        f"Unknown filter operator {name!r}. Use $eq $ne $gt $gte $lt $lte $in $nin $exists"
+        " $contains $any $all $substring $isubstring on a key, and $and $or $not around filters."
+    )
+
+
+def _operands(name: str, values: Any) -> frozenset[Hashable]:
+    if isinstance(values, str | bytes | Mapping) or not isinstance(values, Iterable):
+        raise InputError(f"{name} needs a list, not {values!r}.")
+    return frozenset(item for item in map(canonical, values) if item == item)
+
+
+def _check_depth(depth: int) -> None:
+    if depth > MAX_DEPTH:
+        raise InputError(f"The filter nests deeper than {MAX_DEPTH} levels.")
+
+
+def _on_field(field: Field, spec: Any, depth: int) -> Filter:
+    _check_depth(depth)
+    if not (isinstance(spec, Mapping) and any(str(name).startswith("$") for name in spec)):
+        return where(field, "$eq", spec)
+    return And(
+        tuple(
+            Not(_on_field(field, operand, depth + 1))
+            if name == "$not"
+            else where(field, name, operand)
+            for name, operand in spec.items()
+        )
+    )
+
+
+def _entry(key: str, spec: Any, depth: int) -> Filter:
+    if key in ("$and", "$or"):
+        if not isinstance(spec, list | tuple):
+            raise InputError(f"{key} needs a list of filters, not {spec!r}.")
+        children = tuple(_parse(child, depth + 1) for child in spec)
+        return And(children) if key == "$and" else Or(children)
+    if key == "$not":
+        return Not(_parse(spec, depth + 1))
+    field = field_of(key)
+    if isinstance(field, tuple) and key.startswith("$"):
+        raise InputError(f"Unknown filter operator {key!r}. Filters combine by $and, $or and $not.")
+    return _on_field(field, spec, depth)
+
+
+def _parse(spec: Any, depth: int) -> Filter:
+    _check_depth(depth)
+    if isinstance(spec, Mapping):
+        return And(tuple(_entry(key, value, depth) for key, value in spec.items()))
+    if isinstance(spec, And | Or):
+        return type(spec)(tuple(_parse(child, depth + 1) for child in spec.children))
+    if isinstance(spec, Not):
+        return Not(_parse(spec.child, depth + 1))
+    if isinstance(spec, Condition | Predicate):
+        return spec
+    if callable(spec):
+        return Predicate(spec)
+    raise InputError(f"A filter must be a dict or a function, not {spec!r}.")
+
+
+def parse(spec: FilterLike) -> Filter | None:
+    """The tree for a dict, a function of a `Record`, or a tree. `None` and `{}` are no filter."""
+    if spec is None:
+        return None
+    tree = _parse(spec, 0)
+    return None if tree == And(()) else tree

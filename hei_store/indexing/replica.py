@@ -1,0 +1,78 @@
+"""Keeping one process's copy of an index level with the file."""
+
+import threading
+from collections.abc import Callable
+from sqlite3 import Connection
+from typing import TypeVar
+
+from hei_store.errors import NotFoundError
+from hei_store.indexing.reader import Reader
+from hei_store.indexing.state import State
+from hei_store.storage import catalog
+from hei_store.storage.catalog import Header
+from hei_store.storage.database import Database
+
+T = TypeVar("T")
+
+
+class Replica:
+    def __init__(self, database: Database, header: Header) -> None:
+        self.database, self.id, self.name = database, header.id, header.name
+        self._state: State | None = None
+        self._distrusted: int | None = None  # a generation whose stored index proved damaged
+        self._lock = threading.RLock()  # held only inside transactions, so never across a fork
+
+    @property
+    def is_loaded(self) -> bool:
+        return self._state is not None
+
+    def header(self, sql: Connection) -> Header:
+        header = catalog.numbered(sql, self.id)
+        if header is None:
+            raise NotFoundError(
+                f"Collection {self.name!r} was dropped from {self.database.label}, or replaced."
+                " Open it again."
+            )
+        return header
+
+    def latest_header(self) -> Header:
+        with self.database.read() as sql:
+            return self.header(sql)
+
+    def read(self, work: Callable[[Reader], T]) -> T:
+        """Call `work` in a transaction on the latest commit, with the index of that very commit.
+
+        Inside a write transaction, call this before changing anything.
+        """
+        nested = self.database.in_transaction
+        with self.database.read() as sql:
+            state = self._state
+            if state is None or state.header.sequence != catalog.sequence_of(sql, self.id):
+                with self._lock:
+                    if not nested:  # begin again: another thread may have moved past our commit
+                        self.database.renew(sql)
+                    state = self._state_at(sql, self.header(sql))
+            return work(Reader(sql, state, self._lock))
+
+    def _state_at(self, sql: Connection, header: Header) -> State:
+        state, trusted = self._state, header.generation != self._distrusted
+        if state is not None and state.header.sequence > header.sequence:
+            return State.load(sql, header, trusted)  # a search from within an older one
+        if state is None or _epoch(state.header) != _epoch(header):
+            self._state = state = None  # free the old index before the new one loads
+            state = State.load(sql, header, trusted)
+        elif state.header.sequence < header.sequence:
+            state = state.caught_up(sql, header)
+        self._state = state
+        return state
+
+    def distrust(self, header: Header) -> None:
+        """Serve this generation from the records alone, since its stored index is damaged."""
+        self._distrusted, self._state = header.generation, None
+
+    def release(self) -> None:
+        self._state = None
+
+
+def _epoch(header: Header) -> tuple[int, int | None]:
+    return header.generation, header.dimension

@@ -1,0 +1,235 @@
+"""The life of a stored index: sealing, merging, calibrating, and learning anew.
+
+The writer whose change makes a step due takes it. It computes without the write lock, then
+publishes in one transaction, unless another writer got there first. Until then the records are
+searchable as they are, so a step may be interrupted at any point.
+"""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from math import isqrt
+from sqlite3 import Connection
+from typing import NamedTuple
+
+import numpy as np
+
+from hei_store.core import calibration, generation, postings
+from hei_store.core.arrays import Array, pack
+from hei_store.core.calibration import Calibration
+from hei_store.core.config import HEIConfig
+from hei_store.core.generation import Generation
+from hei_store.core.postings import Postings
+from hei_store.core.snapshot import Allowed, Snapshot
+from hei_store.errors import DamagedIndexError
+from hei_store.indexing import stored, words
+from hei_store.indexing.reader import Reader
+from hei_store.indexing.replica import Replica
+from hei_store.progress import progress
+from hei_store.storage import blobs, catalog, rows
+from hei_store.storage.catalog import Header
+
+FIRST_GENERATION = 256  # rows; fewer are encoded afresh by each process that opens them
+TAIL = 4096  # slots that are scanned before they are sealed
+GROWTH = 4  # a collection this many times the size that it was learned at is learned again
+DEAD_SHARE = 0.25  # as is one with more of its slots dead
+DRIFT = 0.95  # or one whose queries fit the atoms less than this well, against when they were new
+CHURN = 0.2  # the share of rows written or deleted that calls for a new calibration
+_PAGE = 8192
+
+
+class _Built(NamedTuple):
+    """A new generation, ready to publish."""
+
+    snapshot: Snapshot
+    numbers: Array
+    postings: Postings
+    words: Postings
+
+
+class Upkeep:
+    def __init__(self, replica: Replica, config: HEIConfig) -> None:
+        self._replica, self._database, self._config = replica, replica.database, config
+        self._workers: dict[int, object] = {}  # by process, as a fork inherits no thread
+
+    def is_due(self, header: Header) -> bool:
+        return self._outgrown(header) or self._unsealed(header) or self._churned(header)
+
+    def is_overdue(self, header: Header) -> bool:
+        """Whether a writer must have stopped before it could index what it wrote."""
+        return header.slots - header.sealed > 4 * TAIL
+
+    def _outgrown(self, header: Header) -> bool:
+        if not header.learned:
+            return header.slots >= FIRST_GENERATION
+        now, then = (generation.atom_counts(self._config, n) for n in (header.live, header.base))
+        return (
+            now > then
+            or header.live >= max(GROWTH * header.base, FIRST_GENERATION)
+            or header.slots - header.live > max(DEAD_SHARE * header.slots, FIRST_GENERATION)
+        )
+
+    def _unsealed(self, header: Header) -> bool:
+        return bool(header.learned) and header.slots - header.sealed >= TAIL
+
+    def _churned(self, header: Header) -> bool:
+        calibrates = self._config.stage1 == "sketch" and header.base >= generation.TRAIN_AT
+        return calibrates and header.changes - header.calibrated_at > CHURN * header.live
+
+    def run(self) -> None:
+        """Take each step that is due, unless another thread of this handle is already at it."""
+        token = object()
+        try:
+            if self._workers.setdefault(os.getpid(), token) is token:
+                for due, take in (
+                    (self._outgrown, self.relearn),
+                    (self._unsealed, self.seal),
+                    (self._churned, self.recalibrate),
+                ):
+                    if due(self._replica.latest_header()):
+                        take()
+        finally:
+            if self._workers.get(os.getpid()) is token:
+                del self._workers[os.getpid()]
+
+    @contextmanager
+    def _publishing(self, start: Header) -> Iterator[tuple[Connection, Header | None]]:
+        """A write transaction and its header, or None if the generation has changed meanwhile."""
+        with self._database.write() as sql:
+            header = self._replica.header(sql)
+            yield sql, header if header.generation == start.generation else None
+
+    def relearn(self) -> bool:
+        """Build a new generation from the records alone. Return whether it was published."""
+        self._database.check_writable()
+        with self._database.read() as sql:
+            start = self._replica.header(sql)
+            numbers = rows.all_numbers(sql, start)
+            try:
+                queries = stored.read_queries(sql, start)
+            except DamagedIndexError:
+                queries = None
+        if start.dimension is None:
+            return True
+        built = self._build(start, numbers, queries)
+        size, fitted = len(built.numbers), built.snapshot.calibration
+        with self._publishing(start) as (sql, header):
+            if header is None:
+                return False
+            for table in ("generations", "codes", "postings", "words"):
+                blobs.delete(sql, table, header.id)
+            if queries is None and header.calibration == start.calibration:
+                blobs.delete(sql, "queries", header.id)
+            stored.write_generation(sql, header, built.snapshot.generation, built.numbers)
+            stored.write_codes(sql, header, 0, built.snapshot.codes)
+            stored.write_postings(sql, header, "postings", (0, size), built.postings)
+            stored.write_postings(sql, header, "words", (0, size), built.words)
+            rows.forget_deletions(sql, header, start.sequence)
+            header = header._replace(
+                live=len(numbers) + header.live - start.live,
+                generation=header.generation + 1,
+                learned=1,
+                base=size,
+                tail_row=start.next_row,
+                split=size,
+                sealed=size,
+            )
+            self._store_calibration(sql, header, start, fitted, fitted.fit if fitted else 0.0)
+        self._replica.release()
+        return True
+
+    def _vectors(self, header: Header, numbers: Array) -> Array:
+        with self._database.read() as sql:
+            return rows.vectors_of(rows.by_number(sql, numbers.tolist()), header.dimension or 0)
+
+    def _build(self, start: Header, numbers: Array, queries: Array | None) -> _Built:
+        """Read in short transactions, so that the log can be recycled. Rows may go meanwhile."""
+        with progress("Indexing", len(numbers)) as bar:
+            sample = self._vectors(start, numbers[generation.sample_of(self._config, len(numbers))])
+            learned = Generation.learn(self._config, sample, len(numbers))
+            del sample
+            codes, found, texts, size = learned.allocate(len(numbers)), numbers.copy(), [], 0
+            for first in range(0, len(numbers), _PAGE):
+                wanted = numbers[first : first + _PAGE].tolist()
+                with self._database.read() as sql:
+                    page = rows.page(sql, "text, vector", wanted[0], wanted[-1] + 1, _PAGE)
+                slots = slice(size, size := size + len(page))
+                found[slots] = [row[0] for row in page]
+                learned.encode(rows.vectors_of(page, learned.dimension), codes.part(slots))
+                texts.append(words.invert([row[1] for row in page], np.arange(slots.start, size)))
+                bar.update(len(wanted))
+            codes, found = codes.part(slice(size)), found[:size]
+            if queries is None:
+                queries = self._vectors(start, found[calibration.sample_queries(size)])
+            snapshot = Snapshot(learned, codes, Allowed(pack(np.ones(size, bool)), size), [])
+            hyperedges = snapshot.invert_tail()
+            return _Built(snapshot.calibrated(queries), found, hyperedges, postings.merge(*texts))
+
+    def seal(self) -> None:
+        """Give the tail postings. It joins the second segment, or all become one."""
+
+        def gather(reader: Reader) -> tuple[Header, Snapshot, int, list[Postings]]:
+            state, sql = reader.state, reader.sql
+            header = state.header
+            if not state.from_file:
+                if header.learned:
+                    raise DamagedIndexError("The stored index is damaged.")
+                return header, state.snapshot, 0, []
+            # This bound evens out the costs of rewriting the second segment and the first.
+            whole = header.slots - header.split > isqrt(2 * header.slots * TAIL)
+            first = 0 if whole else header.split
+            merged = (slots for slots in header.segments if slots[0] >= first)
+            texts = [stored.read_postings(sql, header, "words", slots) for slots in merged]
+            return header, state.snapshot, first, [*texts, state.invert_words(sql, header.sealed)]
+
+        start, snapshot, first, texts = self._replica.read(gather)
+        if not self._unsealed(start):
+            return
+        merged = (segment.postings for segment in snapshot.segments if segment.start >= first)
+        hyperedges, text = postings.merge(*merged, snapshot.invert_tail()), postings.merge(*texts)
+        with self._publishing(start) as (sql, header):
+            if header is not None and header.sealed == start.sealed:
+                slots, tail = (first, snapshot.size), snapshot.codes.part(slice(start.sealed, None))
+                stored.write_codes(sql, header, start.sealed, tail)
+                stored.write_postings(sql, header, "postings", slots, hyperedges)
+                stored.write_postings(sql, header, "words", slots, text)
+                catalog.advance(sql, header._replace(split=first or slots[1], sealed=slots[1]))
+
+    def recalibrate(self) -> None:
+        """Measure again what each recall takes. If the atoms no longer suit the rows, relearn."""
+
+        def gather(reader: Reader) -> tuple[Header, Snapshot, Array, float]:
+            header, snapshot = reader.state.header, reader.state.snapshot
+            if not reader.state.from_file:
+                return header, snapshot, np.zeros(0), np.inf
+            queries = stored.read_queries(reader.sql, header)
+            if queries is None:
+                live = snapshot.live_slots()
+                _, queries = reader.fetch(live[calibration.sample_queries(len(live))])
+            return header, snapshot, queries, stored.read_calibration(reader.sql, header)[1]
+
+        start, snapshot, queries, learned_fit = self._replica.read(gather)
+        fitted = snapshot.calibrated(queries).calibration
+        if (fitted.fit if fitted else 1.0) < DRIFT * learned_fit:
+            self.relearn()
+            return
+        with self._publishing(start) as (sql, header):
+            if header is not None:
+                self._store_calibration(sql, header, start, fitted, learned_fit)
+
+    def calibrate_on(self, queries: Array) -> None:
+        """Keep the user's queries for this and every later calibration."""
+        with self._database.write() as sql:
+            header = self._replica.header(sql)
+            stored.write_queries(sql, header, queries)
+            catalog.advance(sql, header._replace(calibration=header.calibration + 1))
+        if header.learned:
+            self.recalibrate()
+
+    def _store_calibration(
+        self, sql: Connection, header: Header, start: Header, fitted: Calibration | None, fit: float
+    ) -> None:
+        stored.write_calibration(sql, header, fitted, fit)
+        catalog.advance(
+            sql, header._replace(calibration=header.calibration + 1, calibrated_at=start.changes)
+        )

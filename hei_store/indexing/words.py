@@ -1,0 +1,87 @@
+"""The keyword index: text to words, and words to posting lists.
+
+What `words_of` does is part of the file format. So it stems by Porter's frozen rules.
+"""
+
+import hashlib
+import re
+import unicodedata
+from collections.abc import Sequence
+from itertools import chain
+from typing import NamedTuple
+
+import numpy as np
+import Stemmer
+
+from hei_store.core import postings
+from hei_store.core.arrays import Array
+from hei_store.core.postings import Postings
+
+# Thai, Lao, Myanmar, Khmer, kana, Han and Hangul put no space, or too few, between words.
+_UNSPACED = (
+    "\u0e00-\u0eff\u1000-\u109f\u1780-\u17d3\u3005\u3041-\u30fa\u30fc-\u30ff\u3400-\u9fff"
+    "\uac00-\ud7a3\U00020000-\U0003ffff"
+)
+_INDIC = "\u0900-\u0963\u0966-\u0dff"  # their vowel signs are not letters to `\w`
+_WORD = re.compile(rf"([{_UNSPACED}]+)|((?:[^\W_{_UNSPACED}]|[{_INDIC}])+)")
+# Accents, Hebrew and Arabic vowel points, soft hyphens and joiners.
+_IGNORED = re.compile("[\u0300-\u036f\u0591-\u05bd\u05c1\u05c2\u064b-\u0655\u00ad\u200c\u200d]")
+_UNACCENTED = str.maketrans({"ø": "o", "ł": "l", "đ": "d", "ı": "i", "æ": "ae", "œ": "oe"})  # noqa: RUF001
+_ASCII = str.maketrans({c: chr(c).lower() if chr(c).isalnum() else " " for c in range(128)})
+
+
+def words_of(text: str) -> list[str]:
+    """Words without case or accents. Unspaced scripts give each character and each pair."""
+    if text.isascii():
+        return text.translate(_ASCII).split()
+    folded = _IGNORED.sub("", unicodedata.normalize("NFKD", text).casefold()).translate(_UNACCENTED)
+    words = []
+    for run, word in _WORD.findall(unicodedata.normalize("NFC", folded)):
+        words += [*run, *map(str.__add__, run, run[1:])] if run else [word]
+    return words
+
+
+def keys_of(words: list[str]) -> Array:
+    """A 64-bit key for each word, the same for its English forms."""
+    stems = Stemmer.Stemmer("porter", 0).stemWords(words)  # a stemmer serves one thread
+    digests = (
+        hashlib.blake2b((stem if len(word) > 2 else word).encode(), digest_size=8).digest()
+        for word, stem in zip(words, stems, strict=True)
+    )
+    return np.frombuffer(bytearray().join(digests), "<u8")
+
+
+def invert(texts: Sequence[str | None], slots: Array) -> Postings:
+    """Posting lists for texts at ascending slots, with a posting for each occurrence."""
+    if len(slots) and slots[-1] - slots[0] >= postings.BATCH:
+        half = len(slots) // 2
+        return postings.merge(
+            invert(texts[:half], slots[:half]), invert(texts[half:], slots[half:])
+        )
+    split = [words_of(text) if text else [] for text in texts]
+    words = list(chain.from_iterable(split))
+    if not words:
+        return postings.NO_POSTINGS
+    distinct = list(set(words))
+    keys, ranks = np.unique(keys_of(distinct), return_inverse=True)
+    rank_of = dict(zip(distinct, ranks.tolist(), strict=True))
+    ranked = np.fromiter(map(rank_of.__getitem__, words), np.uint64, len(words))
+    rows = np.repeat(slots - slots[0], list(map(len, split)))
+    return postings.invert(ranked, rows, int(slots[0]))._replace(keys=keys)
+
+
+class Words(NamedTuple):
+    """The keyword index of the first `len(lengths)` slots."""
+
+    parts: tuple[Postings, ...] = ()
+    lengths: Array = np.zeros(0, np.uint32)
+
+    def extended(self, later: Postings, size: int) -> "Words":
+        """Add the postings of the next slots, up to `size`."""
+        known, parts = len(self.lengths), [*self.parts, later]
+        added = np.bincount(
+            later.slots[: later.offsets[-1]] - np.uint32(known), minlength=size - known
+        )
+        while len(parts) > 1 and len(parts[-2].slots) < 4 * len(parts[-1].slots):
+            parts[-2:] = [postings.merge(*parts[-2:])]
+        return Words(tuple(parts), np.concatenate([self.lengths, added.astype(np.uint32)]))

@@ -1,0 +1,82 @@
+"""Metadata as JSON, with tags for the types that JSON lacks, so that values keep their types."""
+
+import json
+from collections.abc import Callable, Mapping
+from datetime import date, datetime, time
+from typing import Any
+
+import numpy as np
+
+from hei_store.errors import InputError
+
+MAX_DEPTH = 32
+EMPTY = "{}"
+_TAG = "$hei"
+_PLAIN = frozenset({str, float, bool, type(None)})
+_LARGEST_DECIMAL = 10**600  # Python can be set to refuse longer decimal numbers
+_READERS: dict[str, Callable[..., Any]] = {
+    "datetime": datetime.fromisoformat,
+    "date": date.fromisoformat,
+    "time": time.fromisoformat,
+    "tuple": tuple,
+    "dict": dict,
+    "int": lambda digits: int(digits, 16),
+    "numpy": lambda dtype, value: np.array(value, dtype)[()],
+}
+
+
+def _to_json(value: Any, path: tuple[str, ...], depth: int) -> Any:
+    kind = type(value)
+    if kind in _PLAIN:
+        return value
+    if kind is int:
+        return value if abs(value) < _LARGEST_DECIMAL else {_TAG: ["int", hex(value)]}
+    if depth > MAX_DEPTH:
+        raise InputError(f"Metadata key {path[0]!r} nests deeper than {MAX_DEPTH} levels.")
+    if isinstance(value, Mapping):
+        for key in value:
+            if not isinstance(key, str):
+                inside = f" in {'.'.join(path)!r}" if path else ""
+                raise InputError(f"Metadata key {key!r}{inside} is not a string.")
+        fields = {key: _to_json(item, (*path, key), depth + 1) for key, item in value.items()}
+        return {_TAG: ["dict", list(fields.items())]} if _TAG in fields else fields
+    if kind is list or kind is tuple:
+        items = [_to_json(item, path, depth + 1) for item in value]
+        return items if kind is list else {_TAG: ["tuple", items]}
+    for moment in (datetime, date, time):
+        if isinstance(value, moment):
+            return {_TAG: [moment.__name__, value.isoformat()]}
+    if isinstance(value, np.generic) and value.dtype.kind in "biufUM":
+        plain = value.item()
+        stored = plain if isinstance(plain, int | float) and value.dtype.kind != "M" else str(value)
+        return {_TAG: ["numpy", value.dtype.str, stored]}
+    raise InputError(
+        f"Metadata key {'.'.join(path)!r} holds a value of type {kind.__name__}, which cannot be"
+        " stored. Use text, numbers, booleans, None, dates, or lists and dicts of them."
+    )
+
+
+def _from_json(fields: dict[str, Any]) -> Any:
+    if _TAG not in fields:
+        return fields
+    kind, *arguments = fields[_TAG]
+    return _READERS[kind](*arguments)
+
+
+_encode = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
+_decode_plain = json.JSONDecoder().raw_decode
+_decode_tagged = json.JSONDecoder(object_hook=_from_json).raw_decode
+
+
+def dumps(metadata: Mapping[str, Any] | None) -> str:
+    """Raises an `InputError` that names the key of any value that cannot be stored."""
+    if metadata is None:
+        return EMPTY
+    if not isinstance(metadata, Mapping):
+        raise InputError(f"Metadata must be a dict, not {type(metadata).__name__}.")
+    return _encode(_to_json(metadata, (), 0)) if metadata else EMPTY
+
+
+def loads(text: str) -> dict[str, Any]:
+    fields: dict[str, Any] = (_decode_tagged if _TAG in text else _decode_plain)(text)[0]
+    return fields

@@ -1,0 +1,1 @@
+"""What a search does with ranked rows, written once for both frameworks."""

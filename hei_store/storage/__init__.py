@@ -1,0 +1,1 @@
+"""All SQL: the file, its tables, and its transactions."""

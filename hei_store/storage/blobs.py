@@ -1,0 +1,92 @@
+"""The tables that hold the index: named arrays for a range of slots, in checksummed pieces."""
+
+import zlib
+from collections.abc import Mapping
+from sqlite3 import Connection
+from typing import Literal, NamedTuple
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from hei_store.core.arrays import Array, aligned
+from hei_store.errors import DamagedIndexError
+
+Table = Literal["generations", "codes", "postings", "words", "calibrations", "queries"]
+_PIECE = 2**20  # bytes; small, so that loading needs little memory beyond the arrays themselves
+
+
+class Place(NamedTuple):
+    """Where a set of arrays is kept. Those that concern no range of slots use 0 to 0."""
+
+    table: Table
+    collection: int
+    start: int = 0
+    stop: int = 0
+
+    def damaged(self, fault: str) -> DamagedIndexError:
+        slots = f" for slots {self.start} to {self.stop}" if self.stop else ""
+        return DamagedIndexError(f"The {self.table} table{slots} {fault}.")
+
+
+def _checksum(place: Place, name: str, at: int, size: int, data: bytes | memoryview) -> int:
+    """Covers the piece's address too, so that one in the wrong place is damaged as well."""
+    return zlib.crc32(data, zlib.crc32("/".join(map(str, (*place, name, at, size))).encode()))
+
+
+def write(sql: Connection, place: Place, arrays: Mapping[str, Array]) -> None:
+    for name, array in arrays.items():
+        data = np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
+        size = len(data)
+        pieces = ((at, data[at : at + _PIECE]) for at in range(0, size or 1, _PIECE))
+        sql.executemany(
+            f"INSERT INTO {place.table} VALUES (?, ?, ?, ?, ?, ?, ?, ?)",
+            (
+                (*place[1:], name, at, size, _checksum(place, name, at, size, piece), piece)
+                for at, piece in pieces
+            ),
+        )
+
+
+def _pieces(sql: Connection, place: Place, name: str, out: Array | None) -> Array:
+    statement = (
+        f"SELECT at, size, checksum, CAST(data AS BLOB) FROM {place.table}"
+        " WHERE collection = ? AND start = ? AND stop = ? AND name = ? ORDER BY at"
+    )
+    filled = None
+    for at, size, checksum, data in sql.execute(statement, (*place[1:], name)):
+        if data is None or checksum != _checksum(place, name, at, size, data):
+            raise place.damaged(f"fails its checksum in {name}")
+        out = aligned((size,), np.uint8) if out is None else out
+        if at != (filled or 0) or size != len(out) or at + len(data) > size:
+            raise place.damaged(f"has the wrong length of {name}")
+        filled = at + len(data)
+        out[at:filled] = np.frombuffer(data, np.uint8)
+    if out is None or filled != len(out):
+        raise place.damaged(f"lacks all or part of {name}")
+    return out
+
+
+def read_into(sql: Connection, place: Place, name: str, out: Array) -> None:
+    """Fill a contiguous array, which must be exactly as large as what was stored."""
+    _pieces(sql, place, name, out.reshape(-1).view(np.uint8))
+
+
+def read(
+    sql: Connection, place: Place, name: str, dtype: DTypeLike, shape: tuple[int, ...] = (-1,)
+) -> Array:
+    data = _pieces(sql, place, name, None)
+    try:
+        return data.view(dtype).reshape(shape)
+    except ValueError:
+        raise place.damaged(f"has the wrong length of {name}") from None
+
+
+def ranges(sql: Connection, table: Table, collection: int) -> list[tuple[int, int]]:
+    statement = f"SELECT DISTINCT start, stop FROM {table} WHERE collection = ? ORDER BY start"
+    return sql.execute(statement, (collection,)).fetchall()
+
+
+def delete(sql: Connection, table: Table, collection: int, start: int | None = None) -> None:
+    """Delete a collection's arrays, or only those whose range begins at or after `start`."""
+    later, values = ("", ()) if start is None else ("AND start >= ?", (start,))
+    sql.execute(f"DELETE FROM {table} WHERE collection = ? {later}", (collection, *values))

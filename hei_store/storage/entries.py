@@ -1,0 +1,76 @@
+"""The `entries` table: the frameworks' bookkeeping, kept with the collection that it describes."""
+
+from collections.abc import Iterable, Sequence
+from sqlite3 import Connection
+from typing import NamedTuple
+
+from hei_store.errors import NotFoundError
+from hei_store.records import MAX_RECORD_CHARACTERS, checked_text, names
+from hei_store.storage import catalog
+from hei_store.storage.database import Database
+from hei_store.storage.lists import for_each_of
+
+_WHERE = "WHERE collection = ? AND namespace = ?"
+_SELECT = f"SELECT key, value, label, stamp FROM entries {_WHERE}"
+
+
+class Entry(NamedTuple):
+    key: str
+    value: str = ""
+    label: str | None = None  # an indexed name that entries may share
+    stamp: float = 0.0  # a time
+
+
+class Entries:
+    """A small key-value table. It is emptied when its collection is cleared or dropped."""
+
+    def __init__(self, database: Database, collection: int, namespace: str) -> None:
+        self._database, self._key = database, (collection, checked_text("The namespace", namespace))
+
+    def put(self, entries: Iterable[Entry]) -> None:
+        """Add or replace entries, all or none."""
+        rows = [
+            (
+                *self._key,
+                checked_text("A key", key),
+                None if label is None else checked_text("A label", label),
+                stamp,
+                checked_text("A value", value, 8 * MAX_RECORD_CHARACTERS),
+            )
+            for key, value, label, stamp in entries
+        ]
+        with self._database.write() as sql:
+            self._check_exists(sql)
+            sql.executemany("INSERT OR REPLACE INTO entries VALUES (?, ?, ?, ?, ?, ?)", rows)
+
+    def get(self, keys: Sequence[str]) -> dict[str, Entry]:
+        with self._database.read() as sql:
+            rows = for_each_of(sql, f"{_SELECT} AND key IN ({{}})", self._key, names("keys", keys))
+        return {row[0]: Entry(*row) for row in rows}
+
+    def find(
+        self,
+        labels: Sequence[str] | None = None,
+        after: float = float("-inf"),
+        before: float = float("inf"),
+    ) -> list[Entry]:
+        """The entries stamped strictly between two times, with any of `labels` if given."""
+        statement, fixed = f"{_SELECT} AND stamp > ? AND stamp < ?", (*self._key, after, before)
+        with self._database.read() as sql:
+            if labels is None:
+                return [Entry(*row) for row in sql.execute(statement, fixed)]
+            distinct = list(dict.fromkeys(names("labels", labels)))
+            rows = for_each_of(sql, f"{statement} AND label IN ({{}})", fixed, distinct)
+        return [Entry(*row) for row in rows]
+
+    def delete(self, keys: Sequence[str]) -> int:
+        """Return how many of the keys there were."""
+        statement = f"DELETE FROM entries {_WHERE} AND key IN ({{}})"
+        with self._database.write() as sql:
+            before = sql.total_changes
+            for_each_of(sql, statement, self._key, names("keys", keys))
+            return sql.total_changes - before
+
+    def _check_exists(self, sql: Connection) -> None:
+        if catalog.sequence_of(sql, self._key[0]) is None:
+            raise NotFoundError(f"The collection was dropped from {self._database.label}.")

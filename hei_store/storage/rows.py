@@ -1,0 +1,179 @@
+"""The `records` and `tombstones` tables.
+
+A row never changes: replacing a record deletes its row and adds another with a new number. So all
+that a reader must learn to catch up is which rows were added, and which were deleted.
+"""
+
+from collections.abc import Iterable, Sequence
+from sqlite3 import Connection
+from typing import Any, Literal, TypeAlias
+
+import numpy as np
+
+from hei_store import metadata
+from hei_store.core.arrays import Array
+from hei_store.errors import StorageError
+from hei_store.records import Fields, Record
+from hei_store.storage import catalog
+from hei_store.storage.catalog import Header
+from hei_store.storage.lists import for_each_of
+
+Row: TypeAlias = tuple[Any, ...]  # its number, then `Fields`, then the vector's bytes
+Columns = Literal["id", "source", "metadata", "text", "vector", "text, vector", "whole"]
+WHOLE = f"{', '.join(Fields._fields)}, vector"
+_BY_NUMBER = f"SELECT row, {WHOLE} FROM records WHERE row IN ({{}}) ORDER BY row"
+
+
+def vectors_of(rows: Sequence[Row], dimension: int) -> Array:
+    """The matrix of rows whose last column is a vector."""
+    packed = bytearray().join([row[-1] for row in rows])
+    if len(packed) != 4 * dimension * len(rows):
+        raise StorageError("A stored vector is damaged. Run check() to find it.")
+    return np.ndarray((len(rows), dimension), "<f4", packed)
+
+
+def record_fields(row: Row, vector: Array) -> tuple[Any, Any, Any, Any, Any, Any, Any, Any]:
+    """A whole row as the arguments of `Record`."""
+    _, key, source, position, owner, values, text, payload, _ = row
+    return key, vector, text, metadata.loads(values), source, position, payload, owner
+
+
+def records_of(rows: Sequence[Row], dimension: int | None) -> list[Record]:
+    vectors = vectors_of(rows, dimension or 0)
+    return [Record(*record_fields(row, vector)) for row, vector in zip(rows, vectors, strict=True)]
+
+
+def by_number(sql: Connection, numbers: Sequence[int]) -> list[Row]:
+    """The whole rows that still exist, of those with these ascending numbers."""
+    return for_each_of(sql, _BY_NUMBER, (), numbers)
+
+
+def by_id(sql: Connection, header: Header, ids: Sequence[str]) -> dict[str, Row]:
+    statement = f"SELECT row, {WHOLE} FROM records WHERE collection = ? AND id IN ({{}})"
+    return {row[1]: row for row in for_each_of(sql, statement, (header.id,), ids)}
+
+
+def page(sql: Connection, columns: Columns, start: int, stop: int, limit: int) -> list[Row]:
+    """The number and some columns of up to `limit` rows, numbered from `start` up to `stop`."""
+    statement = (
+        f"SELECT row, {WHOLE if columns == 'whole' else columns} FROM records"
+        " WHERE row >= ? AND row < ? ORDER BY row LIMIT ?"
+    )
+    return sql.execute(statement, (start, stop, limit)).fetchall()
+
+
+def all_numbers(sql: Connection, header: Header) -> Array:
+    found = sql.execute("SELECT row FROM records WHERE collection = ?", (header.id,))
+    return np.sort(np.fromiter((number for (number,) in found), np.int64))
+
+
+def numbers_where(
+    sql: Connection,
+    header: Header,
+    column: Literal["id", "source"],
+    values: Sequence[str],
+    owner: str | None = None,
+) -> list[int]:
+    """The rows with any of these ids or sources; with an `owner`, only that sync's."""
+    owned, fixed = ("", ()) if owner is None else ("owner = ? AND", (owner,))
+    statement = f"SELECT row FROM records WHERE {owned} collection = ? AND {column} IN ({{}})"
+    return [number for (number,) in for_each_of(sql, statement, (*fixed, header.id), values)]
+
+
+def sources(sql: Connection, header: Header, owner: str | None) -> dict[str, int]:
+    owned, fixed = ("", ()) if owner is None else ("AND owner = ?", (owner,))
+    statement = (
+        "SELECT source, count(*) FROM records"
+        f" WHERE collection = ? AND source IS NOT NULL {owned} GROUP BY source"
+    )
+    return dict(sql.execute(statement, (header.id, *fixed)))
+
+
+def neighbours(sql: Connection, header: Header, row: Row, reach: int) -> list[int]:
+    """The numbers of a whole row and up to `reach` rows each side in its source, in order."""
+    number, _, source, position, *_ = row
+    statement = (
+        "SELECT row FROM records WHERE collection = ? AND source = ? AND (position, row) {0} (?, ?)"
+        " ORDER BY position {1}, row {1} LIMIT ?"
+    )
+    values = header.id, source, position, number, min(reach, 2**62)
+    before, after = (
+        [found for (found,) in sql.execute(statement.format(*side), values)]
+        for side in (("<", "DESC"), (">", "ASC"))
+    )
+    return [*reversed(before), number, *after]
+
+
+def deleted_since(sql: Connection, header: Header, sequence: int) -> Array:
+    statement = "SELECT row FROM tombstones WHERE collection = ? AND sequence > ?"
+    return np.fromiter((row for (row,) in sql.execute(statement, (header.id, sequence))), np.int64)
+
+
+def forget_deletions(sql: Connection, header: Header, sequence: int) -> None:
+    statement = "DELETE FROM tombstones WHERE collection = ? AND sequence <= ?"
+    sql.execute(statement, (header.id, sequence))
+
+
+def _remove(sql: Connection, header: Header, numbers: Sequence[int]) -> None:
+    for_each_of(sql, "DELETE FROM records WHERE row IN ({})", (), numbers)
+    tombstones = ((header.id, header.sequence + 1, number) for number in numbers)
+    sql.executemany("INSERT INTO tombstones VALUES (?, ?, ?)", tombstones)
+
+
+def _placed(
+    sql: Connection, header: Header, batch: Iterable[Fields], old: dict[str, tuple[str, int]]
+) -> list[Fields]:
+    """Give each record with a source but no position its old place there, or else the end."""
+    statement = "SELECT max(position) FROM records WHERE collection = ? AND source = ?"
+    placed: list[Fields] = []
+    ends: dict[str, int] = {}
+    for fields in batch:
+        source = fields.source
+        if source is not None and fields.position is None:
+            if fields.id in old and old[fields.id][0] == source:
+                position = old[fields.id][1]
+            else:
+                if source not in ends:
+                    (last,) = sql.execute(statement, (header.id, source)).fetchone()
+                    ends[source] = -1 if last is None else last
+                position = ends[source] = ends[source] + 1
+            fields = Fields(fields.id, source, position, *fields[3:])
+        placed.append(fields)
+    return placed
+
+
+def change(
+    sql: Connection,
+    header: Header,
+    doomed: Iterable[int] = (),
+    batch: Sequence[Fields] = (),
+    vectors: Iterable[Array | bytes] = (),
+) -> Header:
+    """Delete the `doomed` rows, then upsert a batch of distinct ids. Return the new header."""
+    gone = sorted(set(doomed))
+    _remove(sql, header, gone)
+    statement = "SELECT row, id, source, position FROM records WHERE collection = ? AND id IN ({})"
+    ids = [fields.id for fields in batch] if header.live else []
+    replaced = for_each_of(sql, statement, (header.id,), ids)
+    batch = _placed(sql, header, batch, {row[1]: row[2:] for row in replaced})
+    _remove(sql, header, sorted(row[0] for row in replaced))
+    sql.executemany(
+        f"INSERT INTO records (row, collection, {WHOLE}) VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?)",
+        (
+            (number, header.id, *fields, vector)
+            for number, (fields, vector) in enumerate(
+                zip(batch, vectors, strict=True), header.next_row
+            )
+        ),
+    )
+    removed = len(gone) + len(replaced)
+    if not removed and not batch:
+        return header
+    return catalog.advance(
+        sql,
+        header._replace(
+            next_row=header.next_row + len(batch),
+            live=header.live + len(batch) - removed,
+            changes=header.changes + len(batch) + removed,
+        ),
+    )
