@@ -1,0 +1,111 @@
+"""What every suite needs: data, exact answers, a stopwatch and a table."""
+
+import json
+import time
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+QUERIES = 1000  # the first rows of each set are held out as its queries
+
+
+class Corpus(NamedTuple):
+    vectors: np.ndarray
+    texts: list[str]
+    queries: np.ndarray
+    questions: list[str]
+
+
+@dataclass
+class Bench:
+    vectors: Path
+    data: Path | None
+    scratch: Path  # emptied after each suite
+    scale: float
+    plots: Path | None
+
+    def rows(self, count: int) -> int:
+        return max(1, int(count * self.scale))
+
+    def corpus(self, name: str, rows: int | None = None) -> Corpus:
+        vectors = np.load(self.vectors / f"{name}.npy", mmap_mode="r")
+        texts = json.loads((self.vectors / f"{name}.json").read_text())
+        kept = slice(QUERIES, QUERIES + self.rows(rows or len(vectors) - QUERIES))
+        return Corpus(
+            np.array(vectors[kept]), texts[kept], np.array(vectors[:QUERIES]), texts[:QUERIES]
+        )
+
+
+def exact_top(vectors: np.ndarray, queries: np.ndarray, k: int = 10) -> np.ndarray:
+    """Each query's true neighbours among unit vectors, in no order."""
+    blocks = np.array_split(queries, max(1, len(queries) // 100))
+    return np.vstack([np.argpartition(block @ vectors.T, -k)[:, -k:] for block in blocks])
+
+
+def recall(found: Iterable[Iterable[Any]], truth: Iterable[Sequence[int]]) -> float:
+    """The mean share of true neighbours found. Ids may be numbers or their digits."""
+    pairs = zip(found, truth, strict=False)
+    return float(np.mean([len(set(map(int, a)) & set(b)) / len(b) for a, b in pairs]))
+
+
+def seconds(work: Callable[[], object]) -> float:
+    start = time.perf_counter()
+    work()
+    return time.perf_counter() - start
+
+
+class Timing(NamedTuple):
+    milliseconds: np.ndarray
+    results: list[Any]
+
+    @property
+    def median(self) -> float:
+        return float(np.median(self.milliseconds))
+
+    @property
+    def mean(self) -> float:
+        return float(self.milliseconds.mean())
+
+    @property
+    def percentiles(self) -> str:
+        return " / ".join(map(figure, np.percentile(self.milliseconds, [50, 95, 99])))
+
+
+def time_each(call: Callable[[Any], Any], inputs: Sequence[Any], limit: float = 4) -> Timing:
+    """Time one call an input, after a warm-up call. Stop early after `limit` seconds."""
+    call(inputs[-1])
+    times, results, deadline = [], [], time.perf_counter() + limit
+    for item in inputs:
+        start = time.perf_counter()
+        results.append(call(item))
+        times.append(time.perf_counter() - start)
+        if start > deadline and len(times) >= 20:
+            break
+    return Timing(np.array(times) * 1000, results)
+
+
+def figure(value: Any) -> str:
+    """Three significant digits, without exponents."""
+    if isinstance(value, int):
+        return f"{value:,}"
+    if not isinstance(value, float):
+        return str(value)
+    return "-" if np.isnan(value) else f"{value:,.0f}" if abs(value) >= 100 else f"{value:#.3g}"
+
+
+@dataclass
+class Table:
+    title: str
+    columns: Sequence[str]
+    rows: list[Sequence[Any]] = field(default_factory=list)
+
+    def add(self, *cells: Any) -> None:
+        self.rows.append(cells)
+
+    def __str__(self) -> str:
+        lines = [self.columns, ["---"] * len(self.columns), *self.rows]
+        body = "\n".join(f"| {' | '.join(map(figure, line))} |" for line in lines)
+        return f"### {self.title}\n\n{body}"
