@@ -19,7 +19,7 @@ from hei_store.core.arrays import Array, unpack
 from hei_store.core.config import DEFAULT_RECALL, HEIConfig, Metric, recall_target, whole_number
 from hei_store.core.jit import in_chunks
 from hei_store.core.snapshot import Explanation, Snapshot
-from hei_store.core.vectors import as_matrix, as_query
+from hei_store.core.vectors import as_matrix
 from hei_store.errors import DamagedIndexError, InputError, NotFoundError, StorageError
 from hei_store.filters import Filter, FilterLike
 from hei_store.indexing import audit
@@ -31,7 +31,7 @@ from hei_store.model import Embedder
 from hei_store.overview import CollectionInfo
 from hei_store.records import Fields, Hit, Record, checked_text, names
 from hei_store.retrieval import pipeline
-from hei_store.retrieval.request import Options, Request, check_names
+from hei_store.retrieval.request import Options, Request, check_names, checked_query
 from hei_store.storage import catalog, rows
 from hei_store.storage.catalog import Header
 from hei_store.storage.database import Database
@@ -299,7 +299,7 @@ class Collection:
         """The `k` best records that pass `filter`, best first.
 
         `recall` is the share of the true top `k` to find, the collection's own by default; 1.0 is
-        exact. `Options` describes keyword and hybrid search, MMR, grouping, windows and reranking.
+        exact. `Options` describes the other modes, MMR, grouping, windows and reranking.
         """
         request = self._request(vector, k, filter, recall, options)
         return self._read(lambda reader: pipeline.retrieve(self._vetted(reader, request), request))
@@ -351,7 +351,7 @@ class Collection:
         options: Options,
     ) -> Request:
         check_names(options)
-        query = None if vector is None else as_query(vector, self.config.metric, None)
+        query = checked_query(vector, self.config.metric, options)
         target = self.recall if recall is None else recall_target(recall)
         return Request(query, k, filters.parse(filter), target, **options)
 

@@ -1,9 +1,9 @@
-"""A sentence-transformers model on this machine, for both frameworks and the command line."""
+"""Sentence-transformers models on this machine, for both frameworks and the command line."""
 
 import os
 import threading
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
@@ -12,6 +12,23 @@ from hei_store.errors import NotFoundError, needs_extra
 from hei_store.model import Embedder
 
 DEFAULT_MODEL = "sentence-transformers/all-MiniLM-L6-v2"
+DEFAULT_RERANKER = "cross-encoder/ms-marco-MiniLM-L6-v2"
+
+
+def _full_name(name: str | os.PathLike[str]) -> str:
+    """A folder's absolute path, which survives a change of directory, or else a hub name."""
+    return str(Path(name).resolve()) if Path(name).is_dir() else os.fspath(name)
+
+
+def _load(
+    kind: Literal["SentenceTransformer", "CrossEncoder"], name: str, device: str | None
+) -> Any:
+    with needs_extra("sentence-transformers"):
+        import sentence_transformers
+    try:
+        return getattr(sentence_transformers, kind)(name, device=device)
+    except (OSError, ValueError) as error:
+        raise NotFoundError(f"Cannot load the model {name}: {error}") from error
 
 
 class LocalModel:
@@ -29,7 +46,7 @@ class LocalModel:
         passage_prompt: str | None = None,
         device: str | None = None,
     ) -> None:
-        self.name = str(Path(name).resolve()) if Path(name).is_dir() else os.fspath(name)
+        self.name = _full_name(name)
         self.query_prompt, self.passage_prompt, self.device = query_prompt, passage_prompt, device
         self.embedder = Embedder(self.name, self.embed_passages, self.embed_query)
         self._transformer: Any = None
@@ -40,12 +57,7 @@ class LocalModel:
         """The `SentenceTransformer` itself."""
         with self._lock:
             if self._transformer is None:
-                with needs_extra("sentence-transformers"):
-                    from sentence_transformers import SentenceTransformer
-                try:
-                    self._transformer = SentenceTransformer(self.name, device=self.device)
-                except (OSError, ValueError) as error:
-                    raise NotFoundError(f"Cannot load the model {self.name}: {error}") from error
+                self._transformer = _load("SentenceTransformer", self.name, self.device)
             return self._transformer
 
     def embed_passages(self, texts: list[str]) -> Array:
@@ -69,3 +81,28 @@ class LocalModel:
 
     def embed_query(self, text: str) -> Array:
         return self.embed_queries([text]).reshape(-1)
+
+
+class LocalReranker:
+    """A cross-encoder by hub name or folder, loaded on first use. Pass it as `rerank=`.
+
+    It reads the question and each passage together, which ranks better than comparing vectors but
+    costs a run of the model for each passage. Scores are on the model's own scale.
+    """
+
+    def __init__(
+        self, name: str | os.PathLike[str] = DEFAULT_RERANKER, *, device: str | None = None
+    ) -> None:
+        self.name, self.device = _full_name(name), device
+        self._encoder: Any = None
+        self._lock = threading.Lock()  # a tokenizer serves one thread at a time
+
+    def __call__(self, question: str, passages: list[str]) -> list[float]:
+        if not passages:
+            return []
+        with self._lock:
+            if self._encoder is None:
+                self._encoder = _load("CrossEncoder", self.name, self.device)
+            pairs = [(question, passage) for passage in passages]
+            scores: list[float] = self._encoder.predict(pairs, show_progress_bar=False).tolist()
+        return scores

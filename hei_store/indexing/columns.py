@@ -7,8 +7,10 @@ numbers, by lookup or bisection where it can, and so slots.
 from bisect import bisect_left, bisect_right
 from collections import defaultdict
 from collections.abc import Hashable, Iterable
+from dataclasses import dataclass
+from functools import cached_property
 from itertools import chain
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -80,9 +82,28 @@ class Values:
         return np.concatenate([numbers[cut:] if test in ("gt", "gte") else numbers[:cut], passing])
 
 
-class Column(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class Groups:
+    """The slots, dead ones included, divided into groups."""
+
+    labels: Array  # each slot's group
+
+    @cached_property
+    def order(self) -> Array:
+        """All slots, group by group."""
+        return np.argsort(self.labels, kind="stable").astype(np.uint32)
+
+
+@dataclass(frozen=True, eq=False)
+class Column:
     values: Values
     numbers: Array  # int32, one a slot
+
+    @cached_property
+    def groups(self) -> Groups:
+        """Slots with the same value share a group. One without a value is a group of its own."""
+        alone = self.mask(Condition((), "in", frozenset([None])))
+        return Groups(np.where(alone, len(self.values) + np.cumsum(alone) - 1, self.numbers))
 
     def mask(self, condition: Condition) -> Array:
         """Which slots meet the condition; dead ones may."""

@@ -13,6 +13,7 @@ from hei_store.core.arrays import Array, bitmap_of, pack
 from hei_store.core.snapshot import Allowed
 from hei_store.filters import And, Attribute, Condition, Field, Filter, Not, Or, Predicate
 from hei_store.indexing import words
+from hei_store.indexing.columns import Groups
 from hei_store.indexing.state import State
 from hei_store.records import Hit, Record
 from hei_store.storage import rows
@@ -66,10 +67,9 @@ class Reader:
         with self.lock:
             return pack(state.column(self.sql, tree.field).mask(tree))
 
-    def groups(self, key: Field) -> Array:
-        """For each slot, a number shared by the slots with the same value; 0 if it has none."""
+    def groups(self, key: Field) -> Groups:
         with self.lock:
-            return self.state.column(self.sql, key).numbers
+            return self.state.column(self.sql, key).groups
 
     def fetch(self, slots: Array) -> tuple[list[Row], Array]:
         """The whole rows of ascending slots, and their vectors."""
@@ -106,13 +106,16 @@ class Reader:
 
     def best_scored(self, scores: Array, k: int, allowed: Allowed) -> list[Found]:
         """Up to `k` allowed rows with the highest positive `keyword_scores`."""
-        slots, best = bm25.best(scores, allowed.bitmap, max(1, min(k, allowed.size)))
+        return self.found(*bm25.best(scores, allowed.bitmap, max(1, min(k, allowed.size))))
+
+    def found(self, slots: Array, scores: Array) -> list[Found]:
+        """Fetch the rows of a ranking."""
         ascending = np.sort(slots)
         found, matrix = self.fetch(ascending)
         places = ascending.searchsorted(slots).tolist()
         return [
             Found(slot, score, found[i], matrix[i])
-            for slot, score, i in zip(slots.tolist(), best.tolist(), places, strict=True)
+            for slot, score, i in zip(slots.tolist(), scores.tolist(), places, strict=True)
         ]
 
     def window(self, found: Found, reach: int, allowed: Allowed) -> tuple[Record, ...]:

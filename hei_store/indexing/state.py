@@ -129,8 +129,8 @@ class State:
         return found
 
     def column(self, sql: Connection, key: Field) -> Column:
-        values, numbers = self.columns.get(key) or Column(Values(), np.zeros(0, np.int32))
-        known = len(numbers)
+        column = self.columns.get(key) or Column(Values(), np.zeros(0, np.int32))
+        values, numbers, known = column.values, column.numbers, len(column.numbers)
         if known < self.snapshot.size:
             numbers = np.concatenate([numbers, np.zeros(self.snapshot.size - known, np.int32)])
             if isinstance(key, Attribute):
@@ -143,8 +143,8 @@ class State:
                     numbers[slots] = [
                         values.number(value_at(metadata.loads(v), key)) for _, v in page
                     ]
-            self.columns[key] = Column(values, numbers)
-        return Column(values, numbers)
+            column = self.columns[key] = Column(values, numbers)
+        return column
 
     def invert_words(self, sql: Connection, start: int) -> Postings:
         pages = self.pages(sql, "text", start)

@@ -14,7 +14,7 @@ from hei_store.errors import InputError
 from hei_store.filters import field_of
 from hei_store.indexing.reader import Found, Reader
 from hei_store.records import Hit
-from hei_store.retrieval import fusion, grouping, mmr
+from hei_store.retrieval import fusion, grouping, late_interaction, mmr
 from hei_store.retrieval.grouping import Ranker
 from hei_store.retrieval.request import Request
 
@@ -40,6 +40,12 @@ def retrieve(reader: Reader, request: Request) -> list[Hit]:
 
 
 def _rank(reader: Reader, request: Request, allowed: Allowed) -> list[Found]:
+    if request.mode == "maxsim":
+        assert request.vector is not None
+        documents = reader.groups(field_of(request.group_by or "$source"))
+        return late_interaction.best_documents(
+            reader, request.vector, documents, request.pool, request.recall, allowed
+        )
     groups = None if request.group_by is None else reader.groups(field_of(request.group_by))
 
     def dense(k: int, among: Allowed) -> list[Found]:

@@ -6,12 +6,15 @@ from math import isnan
 from numbers import Real
 from typing import Literal, TypeAlias, TypedDict, get_args
 
+from numpy.typing import ArrayLike
+
 from hei_store.core.arrays import Array
-from hei_store.core.config import one_of, whole_number
+from hei_store.core.config import Metric, one_of, whole_number
+from hei_store.core.vectors import as_floats, as_matrix, as_query
 from hei_store.errors import InputError
 from hei_store.filters import Field, Filter
 
-Mode = Literal["dense", "keyword", "hybrid"]
+Mode = Literal["dense", "keyword", "hybrid", "maxsim"]
 Fusion = Literal["rrf", "weighted"]
 Reranker: TypeAlias = Callable[[str, list[str]], Sequence[float]]  # scores passages for a question
 _MODES, _FUSIONS = get_args(Mode), get_args(Fusion)
@@ -23,7 +26,11 @@ class Options(TypedDict, total=False):
     text: str | None
     """The question, for keyword search and for a reranker."""
     mode: Mode | None
-    """By default "dense" for a vector, "keyword" for a text, and "hybrid" for both."""
+    """By default "dense" for a vector, "keyword" for a text, and "hybrid" for both.
+
+    "maxsim" takes a matrix of query vectors, and ranks the documents that "$source" or `group_by`
+    defines by the sum of each vector's best match. A document's hit is its closest chunk.
+    """
     fusion: Fusion
     """How hybrid search joins its two rankings: by reciprocal rank, or by scaled score."""
     alpha: float
@@ -91,6 +98,16 @@ class Request:
         if self.mmr is None and self.rerank is None:
             return self.k
         return self.fetch_k or max(20, 4 * self.k)
+
+
+def checked_query(vector: ArrayLike | None, metric: Metric, options: Options) -> Array | None:
+    """One vector, or for MaxSim a matrix of them."""
+    if vector is None or options.get("mode") != "maxsim":
+        return None if vector is None else as_query(vector, metric, None)
+    queries = as_floats(vector, "The query")
+    if not queries.size:
+        raise InputError("A maxsim search needs at least one query vector.")
+    return as_matrix(queries[None] if queries.ndim == 1 else queries, metric)
 
 
 def check_names(options: Options) -> None:
