@@ -1,0 +1,111 @@
+"""`HEIIndex` beside the other indexes: build time, and search time at equal recall."""
+
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+from matplotlib.figure import Figure
+
+from benchmarks.harness import Bench, Table, exact_top, recall, time_each
+from benchmarks.indexes import BUILDERS, OURS, Tunable, build_hei
+
+TARGETS = 0.95, 0.99
+ROUNDS = 3
+CORPORA = {"qqp": [], "dictionary": ["squad_questions"], "qqp_e5": []}  # and other queries to ask
+Curve = tuple[np.ndarray, np.ndarray]  # rising recalls, and mean microseconds a query
+
+
+def _recalls(index: Tunable, queries: np.ndarray, truth: np.ndarray) -> dict[float, object]:
+    """Settings by their recall, from just under 0.9 to just over the highest target."""
+    reached: dict[float, object] = {}
+    for setting in index.settings:
+        found = recall(map(index.searcher(setting, 10), queries), truth)
+        if found < 0.9:
+            reached.clear()
+        if found > max(reached, default=0):
+            reached[found] = setting
+        if found > max(TARGETS) + 0.002:
+            break
+    return reached
+
+
+def _curves(
+    indexes: dict[str, Tunable], vectors: np.ndarray, queries: np.ndarray
+) -> dict[str, Curve]:
+    """Indexes take turns, and each point keeps its best round, so that noise favours none."""
+    truth = exact_top(vectors, queries)
+    settings = {name: _recalls(index, queries, truth) for name, index in indexes.items()}
+    rounds = [
+        {
+            name: [
+                time_each(index.searcher(s, 10), queries, 0.5).mean for s in settings[name].values()
+            ]
+            for name, index in indexes.items()
+        }
+        for _ in range(ROUNDS)
+    ]
+    return {
+        name: (
+            np.array([*settings[name]]),
+            1000 * np.min([times[name] for times in rounds], axis=0),
+        )
+        for name in indexes
+    }
+
+
+def _time_at(curve: Curve, target: float) -> float:
+    """Interpolated in the logarithms of time and of the share missed. NaN if never reached."""
+    recalls, times = curve
+    hardness = -np.log(1.0001 - recalls)
+    return float(np.exp(np.interp(-np.log(1.0001 - target), hardness, np.log(times), right=np.nan)))
+
+
+def _plot(curves: dict[str, dict[str, Curve]], path: Path) -> None:
+    figure = Figure(figsize=(3.4 * len(curves), 3.4), layout="constrained")
+    panels = figure.subplots(1, len(curves), sharey=True)
+    for panel, (title, named) in zip(panels, curves.items(), strict=True):
+        for name, (recalls, times) in named.items():
+            panel.plot(recalls, 1e6 / times, label=name, linewidth=3 if name == OURS else 1.3)
+        panel.set(title=title, xlabel="recall@10", xlim=(0.9, 1), yscale="log")
+        panel.grid(alpha=0.3, which="both")
+    panels[0].set_ylabel("queries a second, one thread")
+    panels[0].legend(fontsize=8, loc="lower left")
+    figure.savefig(path, dpi=90)
+
+
+def _beside_ours(value: float, ours: float) -> str:
+    return (
+        "not reached" if np.isnan(value) else f"{value:,.{int(value < 100)}f} ({value / ours:.1f}x)"
+    )
+
+
+def run(bench: Bench) -> Iterator[Table]:
+    speed = Table("Search: mean microseconds (times ours)", ["Set", "Recall", *BUILDERS])
+    builds = Table("Build: seconds (times ours)", ["Set", "Rows", *BUILDERS])
+    default = Table("Default settings", ["Set", "Recall", "p50 / p95 / p99 ms"])
+    curves = {}
+    for name, others in CORPORA.items():
+        corpus, indexes, seconds = bench.corpus(name), {}, {}
+        build_hei(corpus.vectors[:20_000])  # compiling is timed on its own
+        for peer, build in BUILDERS.items():
+            start = time.perf_counter()
+            indexes[peer] = build(corpus.vectors)
+            seconds[peer] = time.perf_counter() - start
+        builds.add(
+            name, len(corpus.vectors), *(_beside_ours(s, seconds[OURS]) for s in seconds.values())
+        )
+        asked = {f"{name}, {other}": bench.corpus(other).queries for other in others}
+        for title, queries in ({name: corpus.queries} | asked).items():
+            curves[title] = _curves(indexes, corpus.vectors, queries)
+            for target in TARGETS:
+                times = {peer: _time_at(curve, target) for peer, curve in curves[title].items()}
+                speed.add(
+                    title, str(target), *(_beside_ours(t, times[OURS]) for t in times.values())
+                )
+            timing = time_each(indexes[OURS].searcher(None, 10), queries)
+            found = recall(timing.results, exact_top(corpus.vectors, queries))
+            default.add(title, f"{found:.4f}", timing.percentiles)
+    if bench.plots:
+        _plot(curves, bench.plots / "recall-speed.png")
+    yield from (speed, builds, default)
