@@ -1,0 +1,18 @@
+"""hei_store for LangChain."""
+
+from hei_store.adapters.langchain.documents import records_of
+from hei_store.adapters.langchain.embeddings import LocalEmbeddings, embedder_of
+from hei_store.adapters.langchain.record_manager import HEIRecordManager
+from hei_store.adapters.langchain.retriever import HEIRetriever
+from hei_store.adapters.langchain.self_query import HEITranslator
+from hei_store.adapters.langchain.store import HEIVectorStore
+
+__all__ = [
+    "HEIRecordManager",
+    "HEIRetriever",
+    "HEITranslator",
+    "HEIVectorStore",
+    "LocalEmbeddings",
+    "embedder_of",
+    "records_of",
+]

@@ -1,0 +1,78 @@
+"""LangChain's documents as records, and back."""
+
+from collections.abc import Iterable, Mapping
+from numbers import Real
+from typing import Any
+from uuid import UUID, uuid4
+
+import numpy as np
+from langchain_core.documents import Document
+
+from hei_store.errors import InputError
+from hei_store.records import MAX_NAME_CHARACTERS, Record, check_records, listed
+
+SOURCE_KEY = "source"
+_NO_VECTOR = np.empty(0, np.float32)
+
+
+def records_of(documents: Iterable[Document], ids: Iterable[Any] | None = None) -> list[Record]:
+    """One checked record for each document, in order, with its vector still to be set.
+
+    A record's id is the one in `ids`, or else the document's own, or else a new UUID. Its source is
+    `metadata["source"]`. An `InputError` names the first row that could not be stored.
+    """
+    documents = listed("documents", documents)
+    for row, document in enumerate(documents):
+        if not isinstance(document, Document):
+            raise InputError(f"Row {row} is a {type(document).__name__}, not a Document.")
+    return records_of_texts(
+        [document.page_content for document in documents],
+        [document.metadata for document in documents],
+        [
+            document.id if key is None else key
+            for key, document in zip(_each("ids", ids, len(documents)), documents, strict=True)
+        ],
+    )
+
+
+def records_of_texts(
+    texts: Iterable[str], metadatas: Iterable[Any] | None, ids: Iterable[Any] | None
+) -> list[Record]:
+    """`records_of` for documents given as parallel lists."""
+    texts = listed("texts", texts)
+    columns = _each("ids", ids, len(texts)), texts, _each("metadatas", metadatas, len(texts))
+    records = []
+    for row, (key, text, metadata) in enumerate(zip(*columns, strict=True)):
+        if text is None:
+            raise InputError(f"Row {row}: The text must be a string, not None.")
+        key = str(uuid4()) if key is None else name_of(key)
+        metadata = {} if metadata is None else metadata
+        records.append(Record(key, _NO_VECTOR, text, metadata, _source_of(metadata)))
+    check_records(records)
+    return records
+
+
+def document_of(record: Record) -> Document:
+    return Document(record.text or "", id=record.id, metadata=record.metadata)
+
+
+def names_of(what: str, values: Iterable[Any]) -> list[str]:
+    return [name_of(value) for value in listed(what, values)]
+
+
+def name_of(value: Any) -> Any:
+    """A number or a UUID as the text that is stored for it. Anything else is left to be checked."""
+    return value if isinstance(value, str) or not isinstance(value, Real | UUID) else str(value)
+
+
+def _source_of(metadata: Any) -> str | None:
+    source = name_of(metadata.get(SOURCE_KEY)) if isinstance(metadata, Mapping) else None
+    return source if isinstance(source, str) and len(source) <= MAX_NAME_CHARACTERS else None
+
+
+def _each(what: str, values: Iterable[Any] | None, count: int) -> list[Any]:
+    """One value for each text. As in LangChain, an empty list gives none."""
+    given = [] if values is None else listed(what, values)
+    if given and len(given) != count:
+        raise InputError(f"There are {count} texts but {len(given)} {what}.")
+    return given or [None] * count

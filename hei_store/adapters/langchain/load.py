@@ -1,0 +1,107 @@
+"""One add: embedded a batch at a time, then written all at once."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack
+from tempfile import SpooledTemporaryFile
+from typing import Self
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from hei_store.collection import Collection
+from hei_store.core.arrays import Array
+from hei_store.core.config import whole_number
+from hei_store.core.vectors import as_floats
+from hei_store.errors import InputError, MismatchError, StorageError
+from hei_store.progress import progress
+from hei_store.records import Record
+
+BATCH_SIZE = 512
+_BYTES_IN_MEMORY = 2**23
+
+
+class Load:
+    """Gathers the vectors of checked records, and writes them in one transaction.
+
+    A large add's vectors wait in a temporary file. Writing each batch as it came would keep memory
+    just as flat, but a failure would leave half of the add behind.
+    """
+
+    def __init__(
+        self,
+        collection: Collection,
+        records: list[Record],
+        *,
+        batch_size: int = BATCH_SIZE,
+        replace_sources: bool = False,
+        **unknown: object,
+    ) -> None:
+        for name in unknown:
+            raise InputError(f"Unknown option {name!r}. Use ids, batch_size or replace_sources.")
+        self._collection, self._records = collection, records
+        self._batch_size = whole_number("batch_size", batch_size)
+        self._replace_sources = replace_sources
+        self._rows, self._dimension = 0, collection.info().dimension
+
+    def __enter__(self) -> Self:
+        with ExitStack() as stack:
+            self._spool = stack.enter_context(SpooledTemporaryFile(_BYTES_IN_MEMORY))
+            self._bar = stack.enter_context(progress("Embedding", len(self._records)))
+            self._held = stack.pop_all()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._held.close()
+
+    def batches(self) -> Iterator[list[str]]:
+        """The texts to embed. Hand each batch's vectors to `take` before asking for the next."""
+        for start in range(0, len(self._records), self._batch_size):
+            batch = self._records[start : start + self._batch_size]
+            yield [record.text or "" for record in batch]
+            if self._rows != start + len(batch):
+                raise InputError(f"There are {self._rows - start} vectors for {len(batch)} texts.")
+
+    def take(self, vectors: Iterable[ArrayLike]) -> None:
+        try:
+            for vector in vectors:
+                self._spool.write(self._checked(vector).tobytes())
+                self._rows += 1
+            self._spool.flush()
+        except OSError as error:
+            raise StorageError(
+                f"Cannot keep vectors in a temporary file: {error}. Set TMPDIR, or add fewer."
+            ) from error
+        self._bar.update(self._rows - self._bar.n)
+
+    def _checked(self, values: ArrayLike) -> Array:
+        vector = as_floats(values, f"Row {self._rows}")
+        if vector.ndim != 1 or not vector.size:
+            raise InputError(f"Row {self._rows} must be one vector, not of shape {vector.shape}.")
+        self._dimension = self._dimension or len(vector)
+        if len(vector) != self._dimension:
+            raise MismatchError(
+                f"Row {self._rows} has {len(vector)} dimensions; the other rows of collection"
+                f" {self._collection.name!r} have {self._dimension}. Use one model for them all."
+            )
+        return vector
+
+    def commit(self) -> list[str]:
+        """Write every record or none, and return their ids."""
+        self._bar.close()
+        records, vectors = self._records, self._vectors()
+        ids, sources = [r.id for r in records], [r.source for r in records]
+        if self._replace_sources:
+            for record, vector in zip(records, vectors, strict=True):
+                record.vector = vector
+            self._collection.put(records, replacing={s for s in sources if s is not None})
+        elif records:
+            texts, metadatas = [r.text for r in records], [r.metadata for r in records]
+            self._collection.upsert(ids, vectors, texts, metadatas, sources)
+        return ids
+
+    def _vectors(self) -> Array:
+        shape = self._rows, self._dimension or 0
+        if self._spool.tell() > _BYTES_IN_MEMORY:
+            return np.asarray(np.memmap(self._spool, np.float32, "c", shape=shape))
+        self._spool.seek(0)
+        return np.ndarray(shape, np.float32, bytearray(self._spool.read()))

@@ -1,0 +1,67 @@
+"""The translator that `SelfQueryRetriever` needs."""
+
+from datetime import datetime
+from typing import Any
+
+from langchain_core.structured_query import (
+    Comparator,
+    Comparison,
+    Operation,
+    Operator,
+    StructuredQuery,
+    Visitor,
+)
+
+from hei_store.adapters.langchain.filters import DocumentFilter, both, tree_of
+
+
+class HEITranslator(Visitor):
+    """Turns a language model's structured query into search options.
+
+    `SelfQueryRetriever` lets the model's filter overwrite the one in its `search_kwargs`. So give a
+    filter that must always hold, such as a tenant's, as `base_filter`.
+    """
+
+    allowed_comparators = tuple(Comparator)
+    allowed_operators = tuple(Operator)
+
+    def __init__(self, base_filter: DocumentFilter = None) -> None:
+        tree_of(base_filter)
+        self.base_filter = base_filter
+
+    def visit_structured_query(self, structured_query: StructuredQuery) -> tuple[str, Any]:
+        asked = structured_query.filter and structured_query.filter.accept(self)
+        combined = both(self.base_filter, asked)
+        return structured_query.query, {} if combined is None else {"filter": combined}
+
+    def visit_operation(self, operation: Operation) -> dict[str, Any]:
+        children = [argument.accept(self) for argument in operation.arguments]
+        if operation.operator == Operator.NOT:
+            return {"$not": {"$or": children}}
+        return {f"${operation.operator}": children}
+
+    def visit_comparison(self, comparison: Comparison) -> dict[str, Any]:
+        key, comparator, value = comparison.attribute, comparison.comparator, comparison.value
+        if comparator in (Comparator.IN, Comparator.NIN):
+            values = value if isinstance(value, list | tuple) else [value]
+            return {key: {f"${comparator}": [form for item in values for form in _forms(item)]}}
+        forms = _forms(value)
+        match comparator:
+            case Comparator.NE:
+                return {key: {"$nin": forms}}
+            case Comparator.LIKE:
+                return {key: {"$isubstring": str(forms[0]).strip("%")}}
+            case Comparator.CONTAIN:  # an item of a list, or a part of a text
+                return {"$or": [{key: {"$any": forms}}, {key: {"$substring": str(forms[0])}}]}
+        return {"$or": [{key: {f"${comparator}": form}} for form in forms]}
+
+
+def _forms(value: Any) -> list[Any]:
+    """The ways that metadata may hold a value. A date arrives as a dict, and may be held as text."""
+    match value:
+        case {"type": "date", "date": str(text)} | {"type": "datetime", "datetime": str(text)}:
+            try:
+                return [text, datetime.fromisoformat(text)]
+            except ValueError:  # the parser lets through such as 2021-13-45
+                return [text]
+    return [value]

@@ -1,0 +1,286 @@
+"""`HEIVectorStore`: opening a collection for LangChain, and writing to it."""
+
+import os
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any, Self, TypeVar
+
+from langchain_core.documents import Document
+from langchain_core.embeddings import Embeddings
+from langchain_core.runnables import run_in_executor
+from numpy.typing import ArrayLike
+
+from hei_store.adapters.langchain.documents import (
+    document_of,
+    names_of,
+    records_of,
+    records_of_texts,
+)
+from hei_store.adapters.langchain.embeddings import embedder_of
+from hei_store.adapters.langchain.filters import DocumentFilter, tree_of
+from hei_store.adapters.langchain.load import Load
+from hei_store.adapters.langchain.searchable import Searchable
+from hei_store.collection import Collection
+from hei_store.core.config import DEFAULT_RECALL, HEIConfig, Metric
+from hei_store.errors import InputError
+from hei_store.records import Record, listed
+
+Store = TypeVar("Store", bound="HEIVectorStore")
+Ids = Iterable[Any] | None
+Metadatas = Iterable[Mapping[str, Any] | None] | None
+_OUR_NAMES = {  # for the arguments of other stores
+    "persist_directory": "path",
+    "folder_path": "path",
+    "db_file": "path",
+    "uri": "path",
+    "collection_name": "collection",
+    "index_name": "collection",
+    "table_name": "collection",
+    "embedding_function": "embedding",
+    "embeddings": "embedding",
+    "collection_metadata": "metric",
+    "distance_strategy": "metric",
+}
+
+
+class HEIVectorStore(Searchable):
+    """A LangChain vector store in one file, or in memory if there is no `path`.
+
+    A file records which model made its vectors, and another is a `MismatchError`. That costs four
+    short embeddings on opening; `check_model=False` skips it. Without an `embedding`, only keyword
+    search and the methods that take vectors work. The other arguments are `Collection`'s, and
+    `store.collection` is that collection.
+    """
+
+    def __init__(
+        self,
+        embedding: Embeddings | None = None,
+        path: str | os.PathLike[str] | None = None,
+        collection: str = "default",
+        *,
+        recall: float = DEFAULT_RECALL,
+        metric: Metric | None = None,
+        config: HEIConfig | None = None,
+        read_only: bool = False,
+        create: bool = True,
+        check_model: bool = True,
+        **unknown: object,
+    ) -> None:
+        for name in unknown:
+            remedy = f" Use {_OUR_NAMES[name]}= instead." if name in _OUR_NAMES else ""
+            raise InputError(f"HEIVectorStore has no argument {name!r}.{remedy}")
+        if embedding is not None and not hasattr(embedding, "embed_query"):
+            raise InputError(
+                f"embedding must be a LangChain Embeddings, not {type(embedding).__name__}."
+                ' To name a file, use path="docs.hei".'
+            )
+        checked = embedding if check_model and path is not None else None
+        opened = Collection(
+            path,
+            collection,
+            metric=metric,
+            config=config,
+            recall=recall,
+            embedder=None if checked is None else embedder_of(checked),
+            read_only=read_only,
+            create=create,
+        )
+        super().__init__(opened, embedding)
+
+    # Opening and adding at once
+
+    @classmethod
+    def from_texts(
+        cls,
+        texts: Iterable[str],
+        embedding: Embeddings,
+        metadatas: Metadatas = None,
+        *,
+        ids: Ids = None,
+        **kwargs: Any,
+    ) -> Self:
+        """Open a store and add to it. What it already holds is kept."""
+        return cls._holding(records_of_texts(texts, metadatas, ids), embedding, kwargs)
+
+    @classmethod
+    def from_documents(
+        cls, documents: Iterable[Document], embedding: Embeddings, *, ids: Ids = None, **kwargs: Any
+    ) -> Self:
+        """Open a store and add to it. What it already holds is kept."""
+        return cls._holding(records_of(documents, ids), embedding, kwargs)
+
+    @classmethod
+    def from_embeddings(
+        cls,
+        text_embeddings: Iterable[tuple[str, ArrayLike]],
+        embedding: Embeddings | None = None,
+        metadatas: Metadatas = None,
+        ids: Ids = None,
+        **kwargs: Any,
+    ) -> Self:
+        """`from_texts` for pairs of a text and its vector."""
+        options = _take_add_options(kwargs)
+        with _closed_on_error(cls(embedding, **kwargs)) as store:
+            store.add_embeddings(text_embeddings, metadatas, ids, **options)
+        return store
+
+    @classmethod
+    async def afrom_texts(
+        cls,
+        texts: Iterable[str],
+        embedding: Embeddings,
+        metadatas: Metadatas = None,
+        *,
+        ids: Ids = None,
+        **kwargs: Any,
+    ) -> Self:
+        records = await run_in_executor(None, records_of_texts, texts, metadatas, ids)
+        return await cls._aholding(records, embedding, kwargs)
+
+    @classmethod
+    async def afrom_documents(
+        cls, documents: Iterable[Document], embedding: Embeddings, *, ids: Ids = None, **kwargs: Any
+    ) -> Self:
+        records = await run_in_executor(None, records_of, documents, ids)
+        return await cls._aholding(records, embedding, kwargs)
+
+    @classmethod
+    def _holding(cls, records: list[Record], embedding: Embeddings, kwargs: dict[str, Any]) -> Self:
+        options = _take_add_options(kwargs)
+        with _closed_on_error(cls(embedding, **kwargs)) as store:
+            store._add(records, options)
+        return store
+
+    @classmethod
+    async def _aholding(
+        cls, records: list[Record], embedding: Embeddings, kwargs: dict[str, Any]
+    ) -> Self:
+        options = _take_add_options(kwargs)
+        with _closed_on_error(await run_in_executor(None, cls, embedding, **kwargs)) as store:
+            await store._aadd(records, options)
+        return store
+
+    # Adding
+
+    def add_documents(
+        self, documents: Iterable[Document], ids: Ids = None, **kwargs: Any
+    ) -> list[str]:
+        """Add all of the documents or none, replacing any with the same ids. Return the ids.
+
+        The model is given `batch_size` texts at a time. With `replace_sources=True`, these become
+        the only chunks of their sources.
+        """
+        return self._add(records_of(documents, ids), kwargs)
+
+    def add_texts(
+        self, texts: Iterable[str], metadatas: Metadatas = None, ids: Ids = None, **kwargs: Any
+    ) -> list[str]:
+        return self._add(records_of_texts(texts, metadatas, ids), kwargs)
+
+    def add_embeddings(
+        self,
+        text_embeddings: Iterable[tuple[str, ArrayLike]],
+        metadatas: Metadatas = None,
+        ids: Ids = None,
+        **kwargs: Any,
+    ) -> list[str]:
+        """`add_texts` for pairs of a text and its vector."""
+        pairs = listed("text_embeddings", text_embeddings)
+        if not all(isinstance(pair, tuple | list) and len(pair) == 2 for pair in pairs):
+            raise InputError("add_embeddings takes pairs, as from zip(texts, vectors).")
+        records = records_of_texts([text for text, _ in pairs], metadatas, ids)
+        with Load(self.collection, records, **kwargs) as load:
+            load.take(vector for _, vector in pairs)
+            return load.commit()
+
+    async def aadd_documents(
+        self, documents: Iterable[Document], ids: Ids = None, **kwargs: Any
+    ) -> list[str]:
+        return await self._aadd(await run_in_executor(None, records_of, documents, ids), kwargs)
+
+    async def aadd_texts(
+        self, texts: Iterable[str], metadatas: Metadatas = None, ids: Ids = None, **kwargs: Any
+    ) -> list[str]:
+        records = await run_in_executor(None, records_of_texts, texts, metadatas, ids)
+        return await self._aadd(records, kwargs)
+
+    async def aadd_embeddings(
+        self,
+        text_embeddings: Iterable[tuple[str, ArrayLike]],
+        metadatas: Metadatas = None,
+        ids: Ids = None,
+        **kwargs: Any,
+    ) -> list[str]:
+        add = self.add_embeddings
+        return await run_in_executor(None, add, text_embeddings, metadatas, ids, **kwargs)
+
+    def _add(self, records: list[Record], options: dict[str, Any]) -> list[str]:
+        with Load(self.collection, records, **options) as load:
+            for texts in load.batches():
+                load.take(self._model.embed_documents(texts))
+            return load.commit()
+
+    async def _aadd(self, records: list[Record], options: dict[str, Any]) -> list[str]:
+        with await run_in_executor(None, Load, self.collection, records, **options) as load:
+            for texts in load.batches():
+                await run_in_executor(None, load.take, await self._model.aembed_documents(texts))
+            return await run_in_executor(None, load.commit)
+
+    # The rest. The inherited async forms run these on a thread.
+
+    def get_by_ids(self, ids: Sequence[Any], /) -> list[Document]:
+        """The documents with these ids, in the same order. Unknown ids are left out."""
+        return [document_of(record) for record in self.collection.get(names_of("ids", ids))]
+
+    def count(self, filter: DocumentFilter = None) -> int:
+        return self.collection.count(tree_of(filter))
+
+    def delete(
+        self,
+        ids: Ids = None,
+        *,
+        filter: DocumentFilter = None,
+        sources: Iterable[str] | None = None,
+        **unknown: Any,
+    ) -> bool:
+        """Delete the documents that meet every condition given. With none, raise an `InputError`.
+
+        Returns True even if nothing matched, since `index()` takes False for a failure.
+        """
+        for name in unknown:
+            raise InputError(f"delete has no argument {name!r}. Use ids, filter or sources.")
+        self.collection.delete(
+            None if ids is None else names_of("ids", ids),
+            filter=tree_of(filter),
+            sources=None if sources is None else names_of("sources", sources),
+        )
+        return True
+
+    def clear(self) -> None:
+        """Delete every document, and what any `HEIRecordManager` remembers of them."""
+        self.collection.clear()
+
+    def close(self) -> None:
+        self.collection.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({self.collection!r})"
+
+
+def _take_add_options(kwargs: dict[str, Any]) -> dict[str, Any]:
+    return {name: kwargs.pop(name) for name in ("batch_size", "replace_sources") if name in kwargs}
+
+
+@contextmanager
+def _closed_on_error(store: Store) -> Iterator[Store]:
+    try:
+        yield store
+    except BaseException:
+        store.close()
+        raise
