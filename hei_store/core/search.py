@@ -47,7 +47,7 @@ class Plan(NamedTuple):
     """What one recall target asks of a search."""
 
     effort: float  # probes for each unit of `probes.difficulty`; infinite to scan
-    budget: int  # if positive, probe up to this many candidates instead, and never scan unasked
+    budget: int  # if positive, probe up to this many candidates instead; scan if pairs run out
     easy: float  # the closeness that the first round of probes assumes
     hardest: float  # the least closeness that calibration speaks for
     slack: float  # standard errors allowed to a candidate's sketch
@@ -163,7 +163,7 @@ def _probe(
         if plan.budget:
             wanted = 3.0 * count
             if exhausted:
-                return bool(funnel.heap_scores[0] > -np.inf)
+                return False
             continue
         closeness = narrowing.least_closeness(query, tables.codes, funnel, k)
         needed = plan.effort * probes.difficulty(closeness, fit)
