@@ -104,6 +104,12 @@ class Collection:
     def info(self) -> CollectionInfo:
         return CollectionInfo.of(self._replica.latest_header())
 
+    def use_model(self, embedder: Embedder) -> None:
+        """Go on as if opened with this `embedder`. Another model's is a `MismatchError`."""
+        contract = self._contract.for_model(embedder)
+        contract.check_model(self._replica.latest_header())
+        self._contract = contract
+
     # Writing
 
     def upsert(

@@ -1,6 +1,7 @@
 """The `entries` table: the frameworks' bookkeeping, kept with the collection that it describes."""
 
 from collections.abc import Iterable, Sequence
+from itertools import islice
 from sqlite3 import Connection
 from typing import NamedTuple
 
@@ -53,15 +54,16 @@ class Entries:
         labels: Sequence[str] | None = None,
         after: float = float("-inf"),
         before: float = float("inf"),
+        limit: int | None = None,
     ) -> list[Entry]:
         """The entries stamped strictly between two times, with any of `labels` if given."""
         statement, fixed = f"{_SELECT} AND stamp > ? AND stamp < ?", (*self._key, after, before)
         with self._database.read() as sql:
             if labels is None:
-                return [Entry(*row) for row in sql.execute(statement, fixed)]
+                return [Entry(*row) for row in islice(sql.execute(statement, fixed), limit)]
             distinct = list(dict.fromkeys(names("labels", labels)))
             rows = for_each_of(sql, f"{statement} AND label IN ({{}})", fixed, distinct)
-        return [Entry(*row) for row in rows]
+        return [Entry(*row) for row in rows[:limit]]
 
     def delete(self, keys: Sequence[str]) -> int:
         """Return how many of the keys there were."""
