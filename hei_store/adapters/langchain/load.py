@@ -34,6 +34,7 @@ class Load:
         *,
         batch_size: int = BATCH_SIZE,
         replace_sources: bool = False,
+        current_time: object = None,  # TimeWeightedVectorStoreRetriever's own, which it passes on
         **unknown: object,
     ) -> None:
         for name in unknown:

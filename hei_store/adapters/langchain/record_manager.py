@@ -44,7 +44,17 @@ class HEIRecordManager(RecordManager):
         group_ids: Sequence[str | None] | None = None,
         time_at_least: float | None = None,
     ) -> None:
-        groups = [None] * len(keys) if group_ids is None else names_of("group_ids", group_ids)
+        """Note `keys` as of now. Without `group_ids` they stay in their groups.
+
+        `index()` refreshes unchanged keys that way just before it embeds. If they lost their groups
+        and the model then failed, no later run could clean them up by source.
+        """
+        groups: Sequence[str | None]
+        if group_ids is None:
+            noted = self._entries.get(keys)
+            groups = [noted[key].label if key in noted else None for key in keys]
+        else:
+            groups = names_of("group_ids", group_ids)
         if len(groups) != len(keys):
             raise InputError(f"There are {len(keys)} keys but {len(groups)} group_ids.")
         now = self.get_time()
@@ -95,8 +105,9 @@ class HEIRecordManager(RecordManager):
             None if group_ids is None else names_of("group_ids", group_ids),
             -inf if after is None else after,
             inf if before is None else before,
+            limit,
         )
-        return [entry.key for entry in entries[:limit]]
+        return [entry.key for entry in entries]
 
     def delete_keys(self, keys: Sequence[str]) -> None:
         self._entries.delete(keys)

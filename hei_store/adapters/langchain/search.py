@@ -5,12 +5,14 @@ from collections.abc import Iterable
 from numbers import Real
 from typing import Any
 
+import numpy as np
 from langchain_core.documents import Document
 from numpy.typing import ArrayLike
 
 from hei_store.adapters.langchain.documents import document_of
 from hei_store.adapters.langchain.filters import DocumentFilter, tree_of
 from hei_store.collection import Collection
+from hei_store.core.vectors import as_floats
 from hei_store.errors import InputError
 from hei_store.retrieval.request import Options
 
@@ -63,17 +65,22 @@ class Search:
             raise InputError(f"score_threshold must be a number, not {score_threshold!r}.")
         if question is not None:
             options.setdefault("text", question)
+        # As in `Collection.search`, a vector and `text=` ask for hybrid. A question alone is dense.
+        hybrid = question is None and options.get("text") is not None
+        options["mode"] = options.get("mode") or ("hybrid" if hybrid else "dense")
         if lambda_mult is not None:
             options.setdefault("mmr", lambda_mult)
-        options["mode"] = options.get("mode") or "dense"
         self._collection, self._k, self._filter = collection, k, tree_of(filter)
         self._threshold, self._score_key, self._options = score_threshold, score_key, options
+        self._terms = 1  # how many similarities a score is the sum of
 
     @property
     def needs_vector(self) -> bool:
         return bool(self._options["mode"] != "keyword")
 
     def run(self, vector: ArrayLike | None) -> Scored:
+        if self._options["mode"] == "maxsim" and vector is not None:
+            self._terms = len(np.atleast_2d(as_floats(vector, "The query")))
         scored = []
         for hit in self._collection.search(vector, self._k, self._filter, **self._options):
             if self._threshold is None or self.relevance(hit.score) >= self._threshold:
@@ -86,12 +93,13 @@ class Search:
         return scored
 
     def relevance(self, score: float) -> float:
-        """A score of this search on LangChain's scale from 0 to 1, keeping the order."""
+        """A score of this search on LangChain's scale from 0 to 1, never reversing the order."""
         mode = self._options["mode"]
         if self._options.get("rerank"):
             return (1 + math.tanh(score / 2)) / 2  # the logistic function, which cannot overflow
         if mode == "keyword":
             return score / (1 + score)
+        score /= self._terms
         if mode != "hybrid" and self._collection.config.metric == "euclidean":
             return 1 / (1 - score)
         return min(1.0, max(0.0, score))

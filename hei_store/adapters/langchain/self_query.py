@@ -38,26 +38,27 @@ class HEITranslator(Visitor):
         children = [argument.accept(self) for argument in operation.arguments]
         if operation.operator == Operator.NOT:
             return {"$not": {"$or": children}}
-        return {f"${operation.operator}": children}
+        return {f"${operation.operator.value}": children}
 
     def visit_comparison(self, comparison: Comparison) -> dict[str, Any]:
         key, comparator, value = comparison.attribute, comparison.comparator, comparison.value
         if comparator in (Comparator.IN, Comparator.NIN):
             values = value if isinstance(value, list | tuple) else [value]
-            return {key: {f"${comparator}": [form for item in values for form in _forms(item)]}}
+            forms = [form for item in values for form in _forms(item)]
+            return {key: {f"${comparator.value}": forms}}
         forms = _forms(value)
         match comparator:
             case Comparator.NE:
                 return {key: {"$nin": forms}}
-            case Comparator.LIKE:
-                return {key: {"$isubstring": str(forms[0]).strip("%")}}
+            case Comparator.LIKE:  # every part between the wildcards, in any case
+                return {"$and": [{key: {"$isubstring": part}} for part in str(forms[0]).split("%")]}
             case Comparator.CONTAIN:  # an item of a list, or a part of a text
                 return {"$or": [{key: {"$any": forms}}, {key: {"$substring": str(forms[0])}}]}
-        return {"$or": [{key: {f"${comparator}": form}} for form in forms]}
+        return {"$or": [{key: {f"${comparator.value}": form}} for form in forms]}
 
 
 def _forms(value: Any) -> list[Any]:
-    """The ways that metadata may hold a value. A date arrives as a dict, and may be held as text."""
+    """The ways that metadata may hold a value. A date arrives as a dict and may be text."""
     match value:
         case {"type": "date", "date": str(text)} | {"type": "datetime", "datetime": str(text)}:
             try:

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any, Self, TypeVar
+from typing import Any, Self, TypeVar, cast
 
 from langchain_core.documents import Document
 from langchain_core.embeddings import Embeddings
@@ -36,6 +36,7 @@ _OUR_NAMES = {  # for the arguments of other stores
     "collection_name": "collection",
     "index_name": "collection",
     "table_name": "collection",
+    "connection": "path",
     "embedding_function": "embedding",
     "embeddings": "embedding",
     "collection_metadata": "metric",
@@ -49,13 +50,14 @@ class HEIVectorStore(Searchable):
     A file records which model made its vectors, and another is a `MismatchError`. That costs four
     short embeddings on opening; `check_model=False` skips it. Without an `embedding`, only keyword
     search and the methods that take vectors work. The other arguments are `Collection`'s, and
-    `store.collection` is that collection.
+    `store.collection` is that collection. `path` may also be a collection that is already open,
+    which then stays its owner's to close.
     """
 
     def __init__(
         self,
         embedding: Embeddings | None = None,
-        path: str | os.PathLike[str] | None = None,
+        path: str | os.PathLike[str] | Collection | None = None,
         collection: str = "default",
         *,
         recall: float = DEFAULT_RECALL,
@@ -74,17 +76,27 @@ class HEIVectorStore(Searchable):
                 f"embedding must be a LangChain Embeddings, not {type(embedding).__name__}."
                 ' To name a file, use path="docs.hei".'
             )
-        checked = embedding if check_model and path is not None else None
-        opened = Collection(
-            path,
-            collection,
-            metric=metric,
-            config=config,
-            recall=recall,
-            embedder=None if checked is None else embedder_of(checked),
-            read_only=read_only,
-            create=create,
-        )
+        unchecked = embedding is None or path is None or not check_model
+        embedder = None if unchecked else embedder_of(cast(Embeddings, embedding))
+        self._owns_collection = not hasattr(path, "upsert")
+        if self._owns_collection:
+            opened = Collection(
+                cast(str | None, path),
+                collection,
+                metric=metric,
+                config=config,
+                recall=recall,
+                embedder=embedder,
+                read_only=read_only,
+                create=create,
+            )
+        else:
+            opened = cast(Collection, path)
+            defaults = "default", DEFAULT_RECALL, None, None, False, True
+            if (collection, recall, metric, config, read_only, create) != defaults:
+                raise InputError(f"{path!r} is already open. Give its settings when opening it.")
+            if embedder is not None:
+                opened.use_model(embedder)
         super().__init__(opened, embedding)
 
     # Opening and adding at once
@@ -261,7 +273,8 @@ class HEIVectorStore(Searchable):
         self.collection.clear()
 
     def close(self) -> None:
-        self.collection.close()
+        if self._owns_collection:
+            self.collection.close()
 
     def __enter__(self) -> Self:
         return self
