@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from hei_store.errors import InputError
+from hei_store.errors import InputError, StorageError
 
 MAX_DEPTH = 32
 EMPTY = "{}"
@@ -44,7 +44,7 @@ def _to_json(value: Any, path: tuple[str, ...], depth: int) -> Any:
         items = [_to_json(item, path, depth + 1) for item in value]
         return items if kind is list else {_TAG: ["tuple", items]}
     for moment in (datetime, date, time):
-        if isinstance(value, moment):
+        if isinstance(value, moment) and _reads_back(moment, value.isoformat()):
             return {_TAG: [moment.__name__, value.isoformat()]}
     if isinstance(value, np.generic) and value.dtype.kind in "biufUM":
         plain = value.item()
@@ -54,6 +54,14 @@ def _to_json(value: Any, path: tuple[str, ...], depth: int) -> Any:
         f"Metadata key {'.'.join(path)!r} holds a value of type {kind.__name__}, which cannot be"
         " stored. Use text, numbers, booleans, None, dates, or lists and dicts of them."
     )
+
+
+def _reads_back(moment: type[date | time], text: str) -> bool:
+    """Not so for some subclasses' values, such as pandas' `NaT` or nanoseconds."""
+    try:
+        return moment.fromisoformat(text).isoformat() == text
+    except ValueError:
+        return False
 
 
 def _from_json(fields: dict[str, Any]) -> Any:
@@ -72,11 +80,20 @@ def dumps(metadata: Mapping[str, Any] | None) -> str:
     """Raises an `InputError` that names the key of any value that cannot be stored."""
     if metadata is None:
         return EMPTY
+    if type(metadata) is dict and _TAG not in metadata:  # most need no tags, so skip the copy
+        for key, value in metadata.items():
+            kind = type(value)
+            if type(key) is not str or not (kind in _PLAIN or (kind is int and abs(value) < 2**63)):
+                break
+        else:
+            return _encode(metadata) if metadata else EMPTY
     if not isinstance(metadata, Mapping):
         raise InputError(f"Metadata must be a dict, not {type(metadata).__name__}.")
     return _encode(_to_json(metadata, (), 0)) if metadata else EMPTY
 
 
 def loads(text: str) -> dict[str, Any]:
-    fields: dict[str, Any] = (_decode_tagged if _TAG in text else _decode_plain)(text)[0]
-    return fields
+    try:
+        return {**(_decode_tagged if _TAG in text else _decode_plain)(text)[0]}
+    except (ValueError, LookupError, TypeError) as error:
+        raise StorageError("A record's metadata is damaged. Run check() to find it.") from error

@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from hei_store.core.arrays import Array
+from hei_store.errors import InputError
 
 # The probes are part of the file format. The long one changes subject as it goes, so that a model
 # which truncates it at another length gives another vector.
@@ -69,9 +70,9 @@ class Embedder:
 
     @cached_property
     def fingerprint(self) -> Fingerprint:
-        passages = np.asarray(self.embed_passages([_SHORT, _LONG]), np.float32)
-        queries = np.asarray([self.embed_query(_SHORT), self.embed_query(_LONG)], np.float32)
-        vectors = np.vstack([passages, queries])
-        if len(vectors) != len(_PROBES) or not np.isfinite(vectors).all():
-            raise ValueError(f"{self.name} did not give one finite vector for each text.")
+        probes = [_SHORT, _LONG]
+        embedded = [*np.asarray(self.embed_passages(probes)), *map(self.embed_query, probes)]
+        vectors = np.asarray(embedded, np.float32)
+        if vectors.ndim != 2 or len(vectors) != len(_PROBES) or not np.isfinite(vectors).all():
+            raise InputError(f"{self.name} did not give one finite vector for each text.")
         return Fingerprint(self.name, vectors)

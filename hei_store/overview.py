@@ -39,7 +39,6 @@ def list_collections(path: str | os.PathLike[str]) -> list[CollectionInfo]:
     """The collections in a store, by name. A missing file is a `NotFoundError`."""
     database = Database(path, read_only=True)
     try:
-        with database.read() as sql:
-            return [CollectionInfo.of(header) for header in catalog.headers(sql)]
+        return [CollectionInfo.of(header) for header in database.read(catalog.headers)]
     finally:
         database.close()

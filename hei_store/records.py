@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
+from operator import attrgetter
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -52,6 +53,9 @@ class Fields(NamedTuple):
     metadata: str
     text: str | None
     payload: str | None
+
+
+_FIELDS = attrgetter(*Fields._fields)
 
 
 def checked_text(what: str, value: object, limit: int = MAX_NAME_CHARACTERS) -> str:
@@ -125,9 +129,13 @@ def fields_of(rows: Iterable[tuple[Any, ...]]) -> list[Fields]:
 
 def check_records(records: Iterable[Record]) -> list[Fields]:
     """Check everything but the vectors, so that a fault shows before an embedder is paid."""
-    return fields_of(
-        (r.id, r.source, r.position, r.owner, r.metadata, r.text, r.payload) for r in records
-    )
+    return fields_of(map(_unchecked_fields, records))
+
+
+def _unchecked_fields(record: Record) -> tuple[Any, ...]:
+    if not isinstance(record, Record):
+        raise InputError(f"Each record must be a Record, not {type(record).__name__}.")
+    return _FIELDS(record)
 
 
 def check_columns(

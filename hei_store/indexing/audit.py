@@ -2,17 +2,17 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from sqlite3 import Connection
+from sqlite3 import Connection, DatabaseError
 
 import numpy as np
 
 from hei_store import metadata
 from hei_store.core.postings import Postings
-from hei_store.errors import DamagedIndexError
+from hei_store.errors import DamagedIndexError, StorageError
 from hei_store.indexing import stored
 from hei_store.indexing.state import PAGE, State
 from hei_store.progress import progress
-from hei_store.storage import rows
+from hei_store.storage import rows, schema
 from hei_store.storage.catalog import Header
 
 
@@ -28,8 +28,15 @@ class Report:
         return not self.problems
 
 
-def record_problems(sql: Connection, header: Header) -> Iterator[str]:
-    """Faults in the records themselves, which nothing else in the file can restore."""
+def lasting_problems(sql: Connection, header: Header) -> tuple[str, ...]:
+    """Faults in the file's pages or in the records, which nothing else in the file can restore."""
+    try:
+        return schema.file_problems(sql) or tuple(_record_problems(sql, header))
+    except DatabaseError as error:
+        return (f"The file cannot be read to its end: {error}. Restore a backup.",)
+
+
+def _record_problems(sql: Connection, header: Header) -> Iterator[str]:
     start = header.first_row
     while page := rows.page(sql, "whole", start, header.next_row, PAGE):
         for _, key, *_, values, _, _, vector in page:
@@ -38,18 +45,18 @@ def record_problems(sql: Connection, header: Header) -> Iterator[str]:
                 yield f"Record {key!r} has a damaged vector. Delete it, or write it again."
             try:
                 metadata.loads(values)
-            except (ValueError, LookupError, TypeError):
+            except StorageError:
                 yield f"Record {key!r} has damaged metadata. Delete it, or write it again."
         start = page[-1][0] + 1
 
 
-def index_problems(sql: Connection, header: Header) -> list[str]:
+def index_problems(sql: Connection, header: Header) -> tuple[str, ...]:
     """Faults in the index, which a new generation mends."""
     try:
         _check_index(sql, header)
     except DamagedIndexError as error:
-        return [str(error)]
-    return []
+        return (str(error),)
+    return ()
 
 
 def _check_index(sql: Connection, header: Header) -> None:

@@ -3,7 +3,7 @@
 import threading
 from collections.abc import Callable
 from sqlite3 import Connection
-from typing import TypeVar
+from typing import Concatenate, ParamSpec, TypeVar
 
 from hei_store.errors import NotFoundError
 from hei_store.indexing.reader import Reader
@@ -12,6 +12,7 @@ from hei_store.storage import catalog
 from hei_store.storage.catalog import Header
 from hei_store.storage.database import Database
 
+P = ParamSpec("P")
 T = TypeVar("T")
 
 
@@ -36,8 +37,17 @@ class Replica:
         return header
 
     def latest_header(self) -> Header:
-        with self.database.read() as sql:
-            return self.header(sql)
+        return self.database.read(self.header)
+
+    def view(
+        self, work: Callable[Concatenate[Connection, Header, P], T], *args: P.args, **kw: P.kwargs
+    ) -> T:
+        """Call `work` in a read transaction, with the header. The index is not loaded."""
+        return self.database.read(lambda sql: work(sql, self.header(sql), *args, **kw))
+
+    def change(self, work: Callable[[Connection, Header], T]) -> T:
+        """Call `work` in a write transaction, with the header."""
+        return self.database.write(lambda sql: work(sql, self.header(sql)))
 
     def read(self, work: Callable[[Reader], T]) -> T:
         """Call `work` in a transaction on the latest commit, with the index of that very commit.
@@ -45,14 +55,18 @@ class Replica:
         Inside a write transaction, call this before changing anything.
         """
         nested = self.database.in_transaction
-        with self.database.read() as sql:
+
+        def with_index(sql: Connection) -> T:
             state = self._state
             if state is None or state.header.sequence != catalog.sequence_of(sql, self.id):
+                state = None  # so that it can be freed before a new generation loads
                 with self._lock:
                     if not nested:  # begin again: another thread may have moved past our commit
                         self.database.renew(sql)
                     state = self._state_at(sql, self.header(sql))
             return work(Reader(sql, state, self._lock))
+
+        return self.database.read(with_index)
 
     def _state_at(self, sql: Connection, header: Header) -> State:
         state, trusted = self._state, header.generation != self._distrusted

@@ -6,8 +6,7 @@ searchable as they are, so a step may be interrupted at any point.
 """
 
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from math import isqrt
 from sqlite3 import Connection
 from typing import NamedTuple
@@ -51,9 +50,15 @@ class Upkeep:
     def __init__(self, replica: Replica, config: HEIConfig) -> None:
         self._replica, self._database, self._config = replica, replica.database, config
         self._workers: dict[int, object] = {}  # by process, as a fork inherits no thread
+        self._resume_at = 0  # the count of changes that a postponement lasts until
 
     def is_due(self, header: Header) -> bool:
-        return self._outgrown(header) or self._unsealed(header) or self._churned(header)
+        due = self._outgrown(header) or self._unsealed(header) or self._churned(header)
+        return due and header.changes >= self._resume_at
+
+    def postpone(self, header: Header) -> None:
+        """After a failure, such as a full disk, spare the next writes the same wasted work."""
+        self._resume_at = header.changes + TAIL
 
     def is_overdue(self, header: Header) -> bool:
         """Whether a writer must have stopped before it could index what it wrote."""
@@ -92,30 +97,34 @@ class Upkeep:
             if self._workers.get(os.getpid()) is token:
                 del self._workers[os.getpid()]
 
-    @contextmanager
-    def _publishing(self, start: Header) -> Iterator[tuple[Connection, Header | None]]:
-        """A write transaction and its header, or None if the generation has changed meanwhile."""
-        with self._database.write() as sql:
-            header = self._replica.header(sql)
-            yield sql, header if header.generation == start.generation else None
+    def _publish(self, start: Header, store: Callable[[Connection, Header], None]) -> bool:
+        """Call `store` in a write transaction, unless the generation has changed meanwhile."""
+
+        def attempt(sql: Connection, header: Header) -> bool:
+            if header.generation == start.generation:
+                store(sql, header)
+            return header.generation == start.generation
+
+        return self._replica.change(attempt)
 
     def relearn(self) -> bool:
         """Build a new generation from the records alone. Return whether it was published."""
-        self._database.check_writable()
-        with self._database.read() as sql:
-            start = self._replica.header(sql)
-            numbers = rows.all_numbers(sql, start)
+
+        def gather(sql: Connection, header: Header) -> tuple[Header, Array, Array | None]:
             try:
-                queries = stored.read_queries(sql, start)
+                queries = stored.read_queries(sql, header)
             except DamagedIndexError:
                 queries = None
+            return header, rows.all_numbers(sql, header), queries
+
+        self._database.check_writable()
+        start, numbers, queries = self._replica.view(gather)
         if start.dimension is None:
             return True
         built = self._build(start, numbers, queries)
         size, fitted = len(built.numbers), built.snapshot.calibration
-        with self._publishing(start) as (sql, header):
-            if header is None:
-                return False
+
+        def store(sql: Connection, header: Header) -> None:
             for table in ("generations", "codes", "postings", "words"):
                 blobs.delete(sql, table, header.id)
             if queries is None and header.calibration == start.calibration:
@@ -135,12 +144,19 @@ class Upkeep:
                 sealed=size,
             )
             self._store_calibration(sql, header, start, fitted, fitted.fit if fitted else 0.0)
+
+        published = self._publish(start, store)
         self._replica.release()
-        return True
+        return published
 
     def _vectors(self, header: Header, numbers: Array) -> Array:
-        with self._database.read() as sql:
-            return rows.vectors_of(rows.by_number(sql, numbers.tolist()), header.dimension or 0)
+        found = self._database.read(lambda sql: rows.by_number(sql, numbers.tolist()))
+        return rows.vectors_of(found, header.dimension or 0)
+
+    def _page(self, first: int, last: int) -> list[rows.Row]:
+        return self._database.read(
+            lambda sql: rows.page(sql, "text, vector", first, last + 1, _PAGE)
+        )
 
     def _build(self, start: Header, numbers: Array, queries: Array | None) -> _Built:
         """Read in short transactions, so that the log can be recycled. Rows may go meanwhile."""
@@ -151,8 +167,7 @@ class Upkeep:
             codes, found, texts, size = learned.allocate(len(numbers)), numbers.copy(), [], 0
             for first in range(0, len(numbers), _PAGE):
                 wanted = numbers[first : first + _PAGE].tolist()
-                with self._database.read() as sql:
-                    page = rows.page(sql, "text, vector", wanted[0], wanted[-1] + 1, _PAGE)
+                page = self._page(wanted[0], wanted[-1])
                 slots = slice(size, size := size + len(page))
                 found[slots] = [row[0] for row in page]
                 learned.encode(rows.vectors_of(page, learned.dimension), codes.part(slots))
@@ -187,13 +202,16 @@ class Upkeep:
             return
         merged = (segment.postings for segment in snapshot.segments if segment.start >= first)
         hyperedges, text = postings.merge(*merged, snapshot.invert_tail()), postings.merge(*texts)
-        with self._publishing(start) as (sql, header):
-            if header is not None and header.sealed == start.sealed:
+
+        def store(sql: Connection, header: Header) -> None:
+            if header.sealed == start.sealed:
                 slots, tail = (first, snapshot.size), snapshot.codes.part(slice(start.sealed, None))
                 stored.write_codes(sql, header, start.sealed, tail)
                 stored.write_postings(sql, header, "postings", slots, hyperedges)
                 stored.write_postings(sql, header, "words", slots, text)
                 catalog.advance(sql, header._replace(split=first or slots[1], sealed=slots[1]))
+
+        self._publish(start, store)
 
     def recalibrate(self) -> None:
         """Measure again what each recall takes. If the atoms no longer suit the rows, relearn."""
@@ -212,18 +230,20 @@ class Upkeep:
         fitted = snapshot.calibrated(queries).calibration
         if (fitted.fit if fitted else 1.0) < DRIFT * learned_fit:
             self.relearn()
-            return
-        with self._publishing(start) as (sql, header):
-            if header is not None:
-                self._store_calibration(sql, header, start, fitted, learned_fit)
+        else:
+            self._publish(
+                start,
+                lambda sql, now: self._store_calibration(sql, now, start, fitted, learned_fit),
+            )
 
     def calibrate_on(self, queries: Array) -> None:
         """Keep the user's queries for this and every later calibration."""
-        with self._database.write() as sql:
-            header = self._replica.header(sql)
+
+        def keep(sql: Connection, header: Header) -> Header:
             stored.write_queries(sql, header, queries)
-            catalog.advance(sql, header._replace(calibration=header.calibration + 1))
-        if header.learned:
+            return catalog.advance(sql, header._replace(calibration=header.calibration + 1))
+
+        if self._replica.change(keep).learned:
             self.recalibrate()
 
     def _store_calibration(

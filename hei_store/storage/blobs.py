@@ -2,7 +2,7 @@
 
 import zlib
 from collections.abc import Mapping
-from sqlite3 import Connection
+from sqlite3 import Connection, DatabaseError
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -10,6 +10,7 @@ from numpy.typing import DTypeLike
 
 from hei_store.core.arrays import Array, aligned
 from hei_store.errors import DamagedIndexError
+from hei_store.storage.database import is_corruption
 
 Table = Literal["generations", "codes", "postings", "words", "calibrations", "queries"]
 _PIECE = 2**20  # bytes; small, so that loading needs little memory beyond the arrays themselves
@@ -48,6 +49,15 @@ def write(sql: Connection, place: Place, arrays: Mapping[str, Array]) -> None:
 
 
 def _pieces(sql: Connection, place: Place, name: str, out: Array | None) -> Array:
+    try:
+        return _joined(sql, place, name, out)
+    except DatabaseError as error:
+        if is_corruption(error):
+            raise place.damaged(f"has a damaged page in {name}") from error
+        raise
+
+
+def _joined(sql: Connection, place: Place, name: str, out: Array | None) -> Array:
     statement = (
         f"SELECT at, size, checksum, CAST(data AS BLOB) FROM {place.table}"
         " WHERE collection = ? AND start = ? AND stop = ? AND name = ? ORDER BY at"

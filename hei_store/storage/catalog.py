@@ -61,7 +61,7 @@ _UPDATE = f"UPDATE collections SET {', '.join(f'{c} = ?' for c in _COLUMNS[3:])}
 
 
 def headers(sql: Connection) -> list[Header]:
-    return [Header(*row) for row in sql.execute(f"{_SELECT} ORDER BY name")]
+    return [Header(*row) for row in sql.execute(f"{_SELECT} ORDER BY name").fetchall()]
 
 
 def named(sql: Connection, name: str) -> Header | None:

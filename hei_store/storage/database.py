@@ -1,45 +1,50 @@
-"""One store file: its connections and transactions."""
+"""One store file: its connections and transactions.
 
+A transaction is a function call, not a `with` block. Ctrl-C can strike as a context manager's
+`__exit__` begins, and a notebook would then hold the write lock for as long as the traceback.
+For the same reason, no variable or comprehension in this package holds a cursor with unread rows.
+"""
+
+import logging
 import os
 import random
 import sqlite3
 import tempfile
 import threading
 import time
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
+import weakref
+from collections.abc import Callable
+from contextlib import AbstractContextManager, closing, nullcontext, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from hei_store.errors import InputError, NotFoundError, StorageError
-from hei_store.storage import schema
-from hei_store.storage.forks import gate
+from hei_store.storage import forks, schema
 
+T = TypeVar("T")
 _READ_TIMEOUT_MS = 60_000  # readers wait only for another process's recovery or final checkpoint
 _READ_CACHE_KIB, _WRITE_CACHE_KIB = 2048, 65_536
 _WAL_KEPT = 2**25  # bytes of write-ahead log that stay allocated after a large write
+_LONG_WAIT = 30.0  # seconds, after which a writer says what it is waiting for
 
 
 class _Connection(sqlite3.Connection):
     frozen: tuple[int, int] | None = None  # the file's size and time, if opened as immutable
 
 
-def _patiently(sql: sqlite3.Connection, statement: str) -> Any:
-    """Run a statement that needs the write lock, for as long as other writers hold it.
+class _Current(threading.local):
+    sql: _Connection | None = None
 
-    SQLite's own waiting cannot be interrupted, and backs off until a busy writer starves the rest.
-    """
-    sql.execute("PRAGMA busy_timeout = 0")
-    try:
+
+def _close_all(idle: list[_Connection]) -> None:
+    with suppress(IndexError):
         while True:
-            try:
-                return sql.execute(statement).fetchone()
-            except sqlite3.OperationalError as error:
-                if error.sqlite_errorcode & 0xFF != sqlite3.SQLITE_BUSY:
-                    raise
-            time.sleep(random.SystemRandom().uniform(0.0005, 0.003))
-    finally:
-        sql.execute(f"PRAGMA busy_timeout = {_READ_TIMEOUT_MS}")
+            idle.pop().close()
+
+
+def is_corruption(error: BaseException | None) -> bool:
+    """Whether SQLite found a page of the file damaged."""
+    return getattr(error, "sqlite_errorcode", 0) & 0xFF == sqlite3.SQLITE_CORRUPT
 
 
 class Database:
@@ -48,15 +53,21 @@ class Database:
     def __init__(
         self, path: str | os.PathLike[str] | None, read_only: bool = False, create: bool = True
     ) -> None:
+        if not isinstance(path, str | os.PathLike | None) or "\0" in str(path):
+            raise InputError(f"A store's path must be a file name, not {path!r}.")
         in_memory = path is None or path == ":memory:"
         self.path = None if path is None or in_memory else Path(path).expanduser().resolve()
         self.label = "The in-memory store" if self.path is None else os.fspath(path or ".")
         self.read_only = read_only
         self._closed = False
+        self._file: os.stat_result | None = None
+        self._memory: _Connection | None = None
         self._idle: list[_Connection] = []
         self._turn: AbstractContextManager[Any] = threading.RLock() if in_memory else nullcontext()
-        self._thread = threading.local()
-        gate.add(self)
+        self._current = _Current()
+        forks.register(self)
+        # So that a program which never calls `close` still leaves one whole file.
+        weakref.finalize(self, _close_all, self._idle).atexit = not in_memory
         try:
             self._open(create and not read_only)
         except BaseException:
@@ -65,28 +76,37 @@ class Database:
 
     def _open(self, create: bool) -> None:
         if self.path is not None:
-            if self.path.is_dir():
-                raise StorageError(f"{self.label} is a folder. A store is one file, like docs.hei.")
-            if self.path.exists():
-                self.read_only |= not self._is_writable()
-            elif not create:
-                raise NotFoundError(f"There is no store at {self.label}.")
-            else:
-                with self._translating():
-                    self.path.parent.mkdir(parents=True, exist_ok=True)
-                    self._connect("mode=rwc").close()
-        with self._connection() as sql:
-            version = schema.version_of(sql, self.label)
-            if not version and not create:
-                raise NotFoundError(f"{self.label} is empty; it holds no store yet.")
-            if not self.read_only:
-                sql.execute(f"PRAGMA page_size = {schema.PAGE_SIZE}")
-                _patiently(sql, "PRAGMA journal_mode = WAL")
+            try:
+                self._file = self._find(self.path, create)
+            except (sqlite3.Error, OSError) as error:
+                raise self._storage_error(error) from error
+            self.read_only |= not self._is_writable()
+        version = self.read(lambda sql: schema.version_of(sql, self.label))
+        if not version and not create:
+            raise NotFoundError(f"{self.label} is empty; it holds no store yet.")
+        if not self.read_only:
+            self._using(self._start_log)
         if version < len(schema.MIGRATIONS):
             if self.read_only:
                 raise StorageError(f"{self.label} has an older format. Open it once for writing.")
-            with self.write() as sql:
-                schema.upgrade(sql, self.label)
+            self.write(lambda sql: schema.upgrade(sql, self.label))
+
+    def _find(self, path: Path, create: bool) -> os.stat_result:
+        if path.is_dir():
+            raise StorageError(f"{self.label} is a folder. A store is one file, like docs.hei.")
+        if not path.exists():
+            if not create:
+                raise NotFoundError(f"There is no store at {self.label}.")
+            path.parent.mkdir(parents=True, exist_ok=True)
+            with forks.this_thread.lock:
+                self._connect("mode=rwc").close()
+        elif path.stat().st_size == 1:  # which SQLite would take for empty, and overwrite
+            raise StorageError(f"{self.label} is not a hei_store file.")
+        return path.stat()
+
+    def _start_log(self, sql: sqlite3.Connection) -> None:
+        sql.execute(f"PRAGMA page_size = {schema.PAGE_SIZE}")
+        self._patiently(sql, "PRAGMA journal_mode = WAL")
 
     def _is_writable(self) -> bool:
         return self.path is None or all(
@@ -101,24 +121,35 @@ class Database:
         return status.st_size, status.st_mtime_ns
 
     def _connect(self, mode: str) -> _Connection:
-        uri = f"{self.path.as_uri()}?{mode}" if self.path else "file::memory:"
-        timeout = _READ_TIMEOUT_MS / 1000
         return sqlite3.connect(
-            uri,
-            timeout,
+            f"{self.path.as_uri()}?{mode}" if self.path else "file::memory:",
+            timeout=_READ_TIMEOUT_MS / 1000,
             isolation_level=None,
             check_same_thread=False,
             factory=_Connection,
             uri=True,
         )
 
-    def _take(self) -> _Connection:
+    def _check_open(self) -> None:
+        """SQLite would go on using a deleted file, and acknowledge writes that no one can read."""
         if self._closed:
             raise StorageError(f"{self.label} is closed.")
         try:
+            if not (self.path and self._file) or os.path.samestat(self._file, self.path.stat()):
+                return
+        except FileNotFoundError:
+            pass
+        except OSError as error:
+            raise self._storage_error(error) from error
+        raise StorageError(f"{self.label} was deleted, moved or replaced while open. Reopen it.")
+
+    def _take(self) -> _Connection:
+        self._check_open()
+        try:
             sql = self._idle.pop()
         except IndexError:
-            pass
+            if self._memory is not None:  # an interruption kept it from the pool
+                return self._memory
         else:
             if sql.frozen is None or sql.frozen == self._frozen():
                 return sql
@@ -129,7 +160,7 @@ class Database:
         sql = self._connect(
             "immutable=1" if frozen else f"mode={'rw' if self._is_writable() else 'ro'}"
         )
-        sql.frozen = frozen
+        sql.frozen, self._memory = frozen, None if self.path else sql
         try:
             sql.executescript(
                 "PRAGMA synchronous = FULL; PRAGMA fullfsync = ON; PRAGMA secure_delete = OFF;"
@@ -141,111 +172,143 @@ class Database:
             raise
         return sql
 
-    @contextmanager
-    def _translating(self) -> Iterator[None]:
-        try:
-            yield
-        except (sqlite3.Error, OSError) as error:
-            raise self._storage_error(error) from error
-
     def _storage_error(self, error: Exception) -> StorageError:
         if getattr(error, "sqlite_errorcode", None) == sqlite3.SQLITE_NOTADB:
             return StorageError(f"{self.label} is not a hei_store file.")
-        return StorageError(f"{self.label}: {error}.")
+        advice = " Run check(), and restore a backup." if is_corruption(error) else ""
+        return StorageError(f"{self.label}: {error}.{advice}")
 
-    @contextmanager
-    def _connection(self, begin: str | None = None) -> Iterator[sqlite3.Connection]:
-        with gate, self._turn:
-            sql = None
+    def _using(self, work: Callable[[sqlite3.Connection], T], begin: str | None = None) -> T:
+        current, sql = self._current, None
+        with forks.this_thread.lock, self._turn:
             try:
-                sql = self._thread.sql = self._take()
+                sql = current.sql = self._take()
                 if begin:
                     sql.execute(begin)
-                yield sql
+                return work(sql)
             except sqlite3.Error as error:
                 raise self._storage_error(error) from error
             finally:
-                self._thread.sql = None
+                current.sql = None
                 if sql is not None:
-                    sql.rollback()
-                    self._idle.append(sql)
+                    try:
+                        sql.rollback()
+                    finally:
+                        self._idle.append(sql)
                     if self._closed:
                         self.close()
+
+    def _patiently(self, sql: sqlite3.Connection, statement: str) -> None:
+        """Run a statement that needs the write lock, for as long as other writers hold it.
+
+        SQLite's own waiting ignores Ctrl-C, and backs off until a busy writer starves the rest.
+        """
+        warn_at = time.monotonic() + _LONG_WAIT
+        try:
+            sql.execute("PRAGMA busy_timeout = 0")
+            while True:
+                try:
+                    # A checkpoint tells that it was blocked in its result, not by an error.
+                    if (sql.execute(statement).fetchone() or (0,))[0] != 1:
+                        return
+                except sqlite3.OperationalError as error:
+                    if error.sqlite_errorcode & 0xFF != sqlite3.SQLITE_BUSY:
+                        raise
+                if time.monotonic() > warn_at:
+                    warn_at = float("inf")
+                    logging.getLogger("hei_store").warning(
+                        "Still waiting for another connection to finish with %s.", self.label
+                    )
+                time.sleep(random.SystemRandom().uniform(0.0005, 0.003))
+        finally:
+            sql.execute(f"PRAGMA busy_timeout = {_READ_TIMEOUT_MS}")
 
     @property
     def in_transaction(self) -> bool:
         """Whether this thread is in one."""
-        return getattr(self._thread, "sql", None) is not None
+        return self._current.sql is not None
 
-    def read(self) -> AbstractContextManager[sqlite3.Connection]:
-        """A consistent view of the latest commit, or the transaction that this thread is in."""
-        return nullcontext(self._thread.sql) if self.in_transaction else self._connection("BEGIN")
+    def read(self, work: Callable[[sqlite3.Connection], T]) -> T:
+        """Call `work` on the latest commit, or in the transaction that this thread is in."""
+        sql = self._current.sql
+        return self._using(work, "BEGIN") if sql is None else work(sql)
 
     def renew(self, sql: sqlite3.Connection) -> None:
         """Move a read transaction on to the latest commit."""
         sql.rollback()
         sql.execute("BEGIN")
 
-    @contextmanager
-    def write(self) -> Iterator[sqlite3.Connection]:
-        """A transaction that waits its turn, and is on disk once it ends without an error."""
-        with self._exclusive() as sql:
-            _patiently(sql, "BEGIN IMMEDIATE")
-            sql.execute(f"PRAGMA cache_size = -{_WRITE_CACHE_KIB}")
+    def write(self, work: Callable[[sqlite3.Connection], T]) -> T:
+        """Wait for other writers, then call `work`. If this returns, its changes are on disk."""
+
+        def transaction(sql: sqlite3.Connection) -> T:
+            self._patiently(sql, "BEGIN IMMEDIATE")
             try:
-                yield sql
+                sql.execute(f"PRAGMA cache_size = -{_WRITE_CACHE_KIB}")
+                result = work(sql)
                 sql.commit()
+                return result
             finally:
                 sql.execute(f"PRAGMA cache_size = -{_READ_CACHE_KIB}")
+
+        self.check_writable()
+        return self._using(transaction)
 
     def check_writable(self) -> None:
         if self.read_only:
             raise StorageError(f"{self.label} is open read-only.")
-
-    def _exclusive(self) -> AbstractContextManager[sqlite3.Connection]:
-        self.check_writable()
         if self.in_transaction:
             raise InputError("A filter or reranker cannot write to the store that is calling it.")
-        return self._connection()
 
     def vacuum(self) -> None:
         """Rewrite the file without its free space, and empty the log of what was deleted."""
-        with self._exclusive() as sql:
-            _patiently(sql, "VACUUM")
-            while sql.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchone()[0]:
-                time.sleep(0.01)  # another connection is checkpointing, or still reading the log
+
+        def rewrite(sql: sqlite3.Connection) -> None:
+            self._patiently(sql, "VACUUM")
+            self._patiently(sql, "PRAGMA wal_checkpoint(TRUNCATE)")
+
+        self.check_writable()
+        self._using(rewrite)
 
     def backup(self, path: str | os.PathLike[str]) -> None:
         """Copy the latest commit to a new file, which appears only once it is whole."""
         target = Path(path).expanduser()
         if target.exists() or Path(f"{target}-wal").exists():
             raise InputError(f"{os.fspath(path)} already exists. Back up to a new path.")
-        with self._translating():
+
+        def copy(sql: sqlite3.Connection) -> None:
             target.parent.mkdir(parents=True, exist_ok=True)
             with tempfile.TemporaryDirectory(dir=target.parent, prefix=".hei-") as folder:
                 partial = Path(folder, "backup")
-                with self.read() as sql, closing(sqlite3.connect(partial)) as copy:
-                    sql.backup(copy)
+                with closing(sqlite3.connect(partial)) as duplicate:
+                    sql.backup(duplicate)
                 if self.path:
                     partial.chmod(self.path.stat().st_mode | 0o200)
                 partial.replace(target)
+            _sync_folder(target.parent)
 
-    def problems(self) -> list[str]:
-        """What SQLite's own check finds wrong with the file."""
-        with self.read() as sql:
-            return [text for (text,) in sql.execute("PRAGMA integrity_check") if text != "ok"]
+        try:
+            self.read(copy)
+        except OSError as error:
+            raise StorageError(f"Cannot back up to {os.fspath(path)}: {error}.") from error
 
     def disconnect(self) -> None:
         """Close the idle connections, unless one of them is the store itself."""
-        while self.path or self._closed:
-            try:
-                sql = self._idle.pop()
-            except IndexError:
-                return
-            sql.close()
+        if self.path or self._closed:
+            _close_all(self._idle)
 
     def close(self) -> None:
         """Close every connection; one that is in use closes when its transaction ends."""
         self._closed = True
-        with gate:
+        with forks.this_thread.lock:
             self.disconnect()
+
+
+def _sync_folder(folder: Path) -> None:
+    """Make a new name in it survive power loss. Windows neither needs nor allows this."""
+    if os.name == "posix":
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 from itertools import islice
 from sqlite3 import Connection
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from hei_store.errors import NotFoundError
 from hei_store.records import MAX_RECORD_CHARACTERS, checked_text, names
@@ -40,13 +40,18 @@ class Entries:
             )
             for key, value, label, stamp in entries
         ]
-        with self._database.write() as sql:
-            self._check_exists(sql)
-            sql.executemany("INSERT OR REPLACE INTO entries VALUES (?, ?, ?, ?, ?, ?)", rows)
+        statement = "INSERT OR REPLACE INTO entries VALUES (?, ?, ?, ?, ?, ?)"
+
+        def write(sql: Connection) -> None:
+            if catalog.sequence_of(sql, self._key[0]) is None:
+                raise NotFoundError(f"The collection was dropped from {self._database.label}.")
+            sql.executemany(statement, rows)
+
+        self._database.write(write)
 
     def get(self, keys: Sequence[str]) -> dict[str, Entry]:
-        with self._database.read() as sql:
-            rows = for_each_of(sql, f"{_SELECT} AND key IN ({{}})", self._key, names("keys", keys))
+        statement, keys = f"{_SELECT} AND key IN ({{}})", names("keys", keys)
+        rows = self._database.read(lambda sql: for_each_of(sql, statement, self._key, keys))
         return {row[0]: Entry(*row) for row in rows}
 
     def find(
@@ -58,21 +63,21 @@ class Entries:
     ) -> list[Entry]:
         """The entries stamped strictly between two times, with any of `labels` if given."""
         statement, fixed = f"{_SELECT} AND stamp > ? AND stamp < ?", (*self._key, after, before)
-        with self._database.read() as sql:
+
+        def select(sql: Connection) -> list[Any]:
             if labels is None:
-                return [Entry(*row) for row in islice(sql.execute(statement, fixed), limit)]
+                return list(islice(sql.execute(statement, fixed), limit))
             distinct = list(dict.fromkeys(names("labels", labels)))
-            rows = for_each_of(sql, f"{statement} AND label IN ({{}})", fixed, distinct)
-        return [Entry(*row) for row in rows[:limit]]
+            return for_each_of(sql, f"{statement} AND label IN ({{}})", fixed, distinct)[:limit]
+
+        return [Entry(*row) for row in self._database.read(select)]
 
     def delete(self, keys: Sequence[str]) -> int:
         """Return how many of the keys there were."""
-        statement = f"DELETE FROM entries {_WHERE} AND key IN ({{}})"
-        with self._database.write() as sql:
-            before = sql.total_changes
+
+        def remove(sql: Connection) -> int:
+            statement, before = f"DELETE FROM entries {_WHERE} AND key IN ({{}})", sql.total_changes
             for_each_of(sql, statement, self._key, names("keys", keys))
             return sql.total_changes - before
 
-    def _check_exists(self, sql: Connection) -> None:
-        if catalog.sequence_of(sql, self._key[0]) is None:
-            raise NotFoundError(f"The collection was dropped from {self._database.label}.")
+        return self._database.write(remove)

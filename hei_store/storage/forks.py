@@ -7,6 +7,7 @@ closes every idle connection. Both processes then reconnect as they need to.
 
 import os
 import threading
+from contextlib import ExitStack
 from typing import Protocol
 from weakref import WeakSet
 
@@ -15,55 +16,41 @@ class Pool(Protocol):
     def disconnect(self) -> None: ...
 
 
-class Gate:
-    """Held, and re-entrantly so, by each thread that is using a connection."""
+_pools: WeakSet[Pool] = WeakSet()
+_locks: "WeakSet[threading.RLock]" = WeakSet()
+_registry = threading.RLock()  # guards `_locks`
 
+
+class _Thread(threading.local):
     def __init__(self) -> None:
-        self.pools: WeakSet[Pool] = WeakSet()
-        self._reset()
-
-    def _reset(self) -> None:
-        self._lock = threading.Lock()
-        self._changed = threading.Condition(self._lock)
-        self._holders: dict[int, int] = {}
-        self._forks = 0
-
-    def add(self, pool: Pool) -> None:
-        with self._lock:
-            self.pools.add(pool)
-
-    def __enter__(self) -> None:
-        thread = threading.get_ident()
-        with self._lock:
-            while self._forks and thread not in self._holders:
-                self._changed.wait()
-            self._holders[thread] = self._holders.get(thread, 0) + 1
-
-    def __exit__(self, *_: object) -> None:
-        thread = threading.get_ident()
-        with self._lock:
-            depth = self._holders.pop(thread, 1) - 1
-            if depth:
-                self._holders[thread] = depth
-            elif self._forks:
-                self._changed.notify_all()
-
-    def _before_fork(self) -> None:
-        thread = threading.get_ident()
-        with self._lock:
-            self._forks += 1
-            self._changed.wait_for(lambda: self._holders.keys() <= {thread})
-            for pool in self.pools:
-                pool.disconnect()
-
-    def _after_fork(self) -> None:
-        with self._lock:
-            self._forks -= 1
-            self._changed.notify_all()
+        self.lock = threading.RLock()  # hold this while using a connection
+        self.held_for_fork = ExitStack()
+        with _registry:
+            _locks.add(self.lock)
 
 
-gate = Gate()
+this_thread = _Thread()
+
+
+def register(pool: Pool) -> None:
+    with this_thread.lock:
+        _pools.add(pool)
+
+
+def _before_fork() -> None:
+    held = this_thread.held_for_fork
+    held.enter_context(_registry)
+    for lock in list(_locks):
+        held.enter_context(lock)
+    for pool in _pools:
+        pool.disconnect()
+
+
+def _after_fork() -> None:
+    this_thread.held_for_fork.close()
+
+
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(
-        before=gate._before_fork, after_in_parent=gate._after_fork, after_in_child=gate._reset
+        before=_before_fork, after_in_parent=_after_fork, after_in_child=_after_fork
     )

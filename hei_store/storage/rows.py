@@ -5,6 +5,7 @@ that a reader must learn to catch up is which rows were added, and which were de
 """
 
 from collections.abc import Iterable, Sequence
+from itertools import chain
 from sqlite3 import Connection
 from typing import Any, Literal, TypeAlias
 
@@ -63,8 +64,22 @@ def page(sql: Connection, columns: Columns, start: int, stop: int, limit: int) -
 
 
 def all_numbers(sql: Connection, header: Header) -> Array:
-    found = sql.execute("SELECT row FROM records WHERE collection = ?", (header.id,))
-    return np.sort(np.fromiter((number for (number,) in found), np.int64))
+    return np.sort(_numbers(sql, "SELECT row FROM records WHERE collection = ?", header.id))
+
+
+def _numbers(sql: Connection, statement: str, *values: object) -> Array:
+    return np.fromiter(chain.from_iterable(sql.execute(statement, values)), np.int64)
+
+
+def all_ids(sql: Connection, header: Header) -> list[str]:
+    """Oldest first."""
+    statement = "SELECT id FROM records WHERE collection = ? ORDER BY +row"
+    return list(chain.from_iterable(sql.execute(statement, (header.id,))))
+
+
+def ids_of(sql: Connection, numbers: Sequence[int]) -> list[str]:
+    statement = "SELECT id FROM records WHERE row IN ({}) ORDER BY row"
+    return [key for (key,) in for_each_of(sql, statement, (), numbers)]
 
 
 def numbers_where(
@@ -98,7 +113,7 @@ def neighbours(sql: Connection, header: Header, row: Row, reach: int) -> list[in
     )
     values = header.id, source, position, number, min(reach, 2**62)
     before, after = (
-        [found for (found,) in sql.execute(statement.format(*side), values)]
+        _numbers(sql, statement.format(*side), *values).tolist()
         for side in (("<", "DESC"), (">", "ASC"))
     )
     return [*reversed(before), number, *after]
@@ -106,7 +121,7 @@ def neighbours(sql: Connection, header: Header, row: Row, reach: int) -> list[in
 
 def deleted_since(sql: Connection, header: Header, sequence: int) -> Array:
     statement = "SELECT row FROM tombstones WHERE collection = ? AND sequence > ?"
-    return np.fromiter((row for (row,) in sql.execute(statement, (header.id, sequence))), np.int64)
+    return _numbers(sql, statement, header.id, sequence)
 
 
 def forget_deletions(sql: Connection, header: Header, sequence: int) -> None:

@@ -91,6 +91,12 @@ def version_of(sql: sqlite3.Connection, label: str) -> int:
     return int(version)
 
 
+def file_problems(sql: sqlite3.Connection) -> tuple[str, ...]:
+    """What SQLite's own check finds wrong with the file's pages and indexes."""
+    found = sql.execute("PRAGMA integrity_check").fetchall()
+    return tuple(text for (text,) in found if text != "ok")
+
+
 def upgrade(sql: sqlite3.Connection, label: str) -> None:
     """Bring the file to today's format, inside the caller's write transaction."""
     from sqlite_utils import Database  # slow to import, and most opens need no migration

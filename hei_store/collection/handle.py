@@ -1,0 +1,135 @@
+"""Opening and closing a collection, and keeping its index usable for the other jobs."""
+
+import logging
+import os
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, Self, TypeVar
+
+from hei_store.contract import Contract
+from hei_store.core.config import DEFAULT_RECALL, HEIConfig, Metric, recall_target
+from hei_store.errors import DamagedIndexError, InputError, NotFoundError, StorageError
+from hei_store.indexing.reader import Reader
+from hei_store.indexing.replica import Replica
+from hei_store.indexing.upkeep import Upkeep
+from hei_store.model import Embedder
+from hei_store.overview import CollectionInfo
+from hei_store.records import checked_text
+from hei_store.storage import catalog
+from hei_store.storage.catalog import Header
+from hei_store.storage.database import Database
+from hei_store.storage.entries import Entries
+
+T = TypeVar("T")
+_log = logging.getLogger("hei_store")
+
+
+class Handle:
+    def __init__(
+        self,
+        path: str | os.PathLike[str] | None = None,
+        name: str = "default",
+        *,
+        metric: Metric | None = None,
+        config: HEIConfig | None = None,
+        recall: float = DEFAULT_RECALL,
+        embedder: Embedder | None = None,
+        read_only: bool = False,
+        create: bool = True,
+    ) -> None:
+        self.name, self.recall = checked_text("A collection's name", name), recall_target(recall)
+        if config is not None and not isinstance(config, HEIConfig):
+            raise InputError(f"config must be a HEIConfig, not {config!r}.")
+        overrides: dict[str, Any] = {} if metric is None else {"metric": metric}
+        wanted = replace(config or HEIConfig(), **overrides)
+        self._database = Database(path, read_only, create)
+        try:
+            header = self._find_or_create(wanted, create)
+            self.config = header.parsed_config()
+            label = f"Collection {name!r}" + (f" in {self._database.label}" if self.path else "")
+            self._contract = Contract(label, self.config, embedder)
+            self._contract.check_config(wanted if config else replace(self.config, **overrides))
+            self._contract.check_model(header)
+        except BaseException:
+            self._database.close()
+            raise
+        self._replica = Replica(self._database, header)
+        self._upkeep = Upkeep(self._replica, self.config)
+        self._loads: list[None] = []  # one item for each `bulk` block in progress
+
+    def _find_or_create(self, config: HEIConfig, create: bool) -> Header:
+        database, name = self._database, self.name
+        if header := database.read(lambda sql: catalog.named(sql, name)):
+            return header
+        if database.read_only or not create:
+            known = ", ".join(repr(other.name) for other in database.read(catalog.headers))
+            raise NotFoundError(
+                f"{database.label} has no collection {name!r}. It has: {known or 'none'}."
+            )
+        return database.write(
+            lambda sql: catalog.named(sql, name) or catalog.create(sql, name, config)
+        )
+
+    @property
+    def path(self) -> Path | None:
+        return self._database.path
+
+    def info(self) -> CollectionInfo:
+        return CollectionInfo.of(self._replica.latest_header())
+
+    def use_model(self, embedder: Embedder) -> None:
+        """Go on as if opened with this `embedder`. Another model's is a `MismatchError`."""
+        contract = self._contract.for_model(embedder)
+        contract.check_model(self._replica.latest_header())
+        self._contract = contract
+
+    def entries(self, namespace: str) -> Entries:
+        """A key-value table in the same file, for an adapter's bookkeeping."""
+        return Entries(self._database, self._replica.id, namespace)
+
+    def _tend(self, header: Header) -> None:
+        """Take whatever steps of indexing the commit with this header has made due."""
+        if not self._loads and not self._database.read_only and self._upkeep.is_due(header):
+            try:
+                self._mending(self._upkeep.run)
+            except (StorageError, NotFoundError) as error:
+                # The write has committed, so it must not look failed. A later one tries again.
+                self._upkeep.postpone(header)
+                _log.warning("The index was not updated, so searches may be slower: %s", error)
+
+    def _read(self, work: Callable[[Reader], T]) -> T:
+        if not self._replica.is_loaded and not self._database.in_transaction:
+            header = self._replica.latest_header()
+            if self._upkeep.is_overdue(header):
+                self._tend(header)
+        return self._mending(lambda: self._replica.read(work))
+
+    def _mending(self, work: Callable[[], T]) -> T:
+        """If `work` finds the stored index damaged, rebuild it from the records and try again."""
+        try:
+            return work()
+        except DamagedIndexError as error:
+            if self._database.in_transaction:
+                raise  # to the call that began the transaction, which can write once it ends
+            _log.warning("Rebuilding the index of %r from its records. %s", self.name, error)
+        self._replica.distrust(self._replica.latest_header())
+        try:
+            self._upkeep.relearn()
+        except StorageError as error:
+            _log.warning("The rebuilt index was not saved, so searches will scan: %s", error)
+        return work()
+
+    def close(self) -> None:
+        """Release the file and the memory. Once all handles close, the one file is the store."""
+        self._database.close()
+        self._replica.release()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        return f"Collection({self.path and str(self.path)!r}, name={self.name!r})"

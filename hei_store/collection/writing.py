@@ -1,0 +1,160 @@
+"""Adding, changing and deleting records. Each call is one transaction."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import partial
+from sqlite3 import Connection
+from typing import Any
+
+from numpy.typing import ArrayLike
+
+from hei_store import filters, metadata, records
+from hei_store.collection.handle import Handle
+from hei_store.collection.reading import matching_rows
+from hei_store.core.vectors import as_matrix
+from hei_store.errors import InputError, NotFoundError
+from hei_store.filters import FilterLike
+from hei_store.records import Fields, Record, checked_text, names
+from hei_store.storage import catalog, rows
+from hei_store.storage.catalog import Header
+
+
+class Writing(Handle):
+    def upsert(
+        self,
+        ids: Iterable[str],
+        vectors: ArrayLike,
+        texts: Iterable[str | None] | None = None,
+        metadatas: Iterable[Mapping[str, Any] | None] | None = None,
+        sources: Iterable[str | None] | None = None,
+    ) -> None:
+        """Add records, or replace whole those with the same ids. Of repeated ids the last wins.
+
+        An `InputError` names the first bad row, and nothing is written.
+        """
+        self._write(records.check_columns(ids, texts, metadatas, sources), vectors)
+
+    def replace_source(
+        self,
+        source: str,
+        ids: Iterable[str],
+        vectors: ArrayLike,
+        texts: Iterable[str | None] | None = None,
+        metadatas: Iterable[Mapping[str, Any] | None] | None = None,
+    ) -> None:
+        """Make these the only chunks of `source`. A reader sees the old ones or the new ones."""
+        ids = records.listed("ids", ids)
+        batch = records.check_columns(ids, texts, metadatas, [source] * len(ids))
+        self._write(batch, vectors, [checked_text("The source", source)])
+
+    def put(
+        self, batch: Iterable[Record], *, replacing: Iterable[str] = (), owner: str | None = None
+    ) -> None:
+        """`upsert` for whole records. The same transaction first deletes the `replacing` sources.
+
+        With an `owner`, it deletes only that owner's rows of them.
+        """
+        batch = records.listed("The batch", batch)
+        checked = records.check_records(batch)
+        owner = None if owner is None else checked_text("The owner", owner)
+        vectors = [record.vector for record in batch]
+        self._write(checked, vectors, names("sources", replacing), owner)
+
+    def _write(
+        self,
+        batch: list[Fields],
+        vectors: ArrayLike,
+        replacing: Sequence[str] = (),
+        owner: str | None = None,
+    ) -> None:
+        matrix = as_matrix(vectors, self.config.metric)
+        if len(matrix) != len(batch):
+            raise InputError(f"There are {len(batch)} ids but {len(matrix)} vectors.")
+        last = {fields.id: row for row, fields in enumerate(batch)}
+        if len(last) < len(batch):
+            batch, matrix = [batch[row] for row in last.values()], matrix[list(last.values())]
+        dimension = matrix.shape[1]
+        model = self._contract.model_to_record(dimension) if batch else None
+
+        def write(sql: Connection, header: Header) -> Header:
+            if batch:
+                self._contract.check_model(header)
+                self._contract.check_dimension(header, dimension, "row 0")
+                self.config.check_fits(dimension, header.slots + len(batch))
+                header = header._replace(dimension=dimension)
+                if model and header.model is None:
+                    catalog.set_model(sql, header, model)
+            doomed = rows.numbers_where(sql, header, "source", replacing, owner)
+            return rows.change(sql, header, doomed, batch, matrix)
+
+        self._tend(self._replica.change(write))
+
+    def update_metadata(
+        self, ids: Iterable[str], metadatas: Iterable[Mapping[str, Any]], *, merge: bool = True
+    ) -> None:
+        """Set these keys and keep the others, or with `merge=False` replace all of the metadata.
+
+        An unknown id is a `NotFoundError`, and nothing is written.
+        """
+        changes = records.check_columns(ids, None, metadatas, None)
+
+        def update(sql: Connection, header: Header) -> Header:
+            stored = rows.by_id(sql, header, [change.id for change in changes])
+            updated: dict[str, Fields] = {}
+            for change in changes:
+                if change.id not in stored:
+                    raise NotFoundError(f"There is no record {change.id!r} to update.")
+                old = updated.get(change.id) or Fields(*stored[change.id][1:-1])
+                kept = metadata.loads(old.metadata) if merge else {}
+                merged = kept | metadata.loads(change.metadata)
+                (updated[change.id],) = records.fields_of([old._replace(metadata=merged)])  # type: ignore[arg-type]
+            vectors = [stored[key][-1] for key in updated]
+            return rows.change(sql, header, (), list(updated.values()), vectors)
+
+        self._tend(self._replica.change(update))
+
+    def delete(
+        self,
+        ids: Iterable[str] | None = None,
+        *,
+        filter: FilterLike = None,
+        sources: Iterable[str] | None = None,
+    ) -> int:
+        """Delete the records that meet every condition given, and return how many there were."""
+        tree = filters.parse(filter)
+        if ids is None and sources is None and tree is None:
+            raise InputError("delete needs ids, a filter or sources. To delete all, use clear().")
+        keys = None if ids is None else names("ids", ids)
+        origins = None if sources is None else names("sources", sources)
+
+        def remove(sql: Connection, header: Header) -> tuple[Header, int]:
+            chosen = []
+            if keys is not None:
+                chosen.append(rows.numbers_where(sql, header, "id", keys))
+            if origins is not None:
+                chosen.append(rows.numbers_where(sql, header, "source", origins))
+            if tree is not None:
+                chosen.append(self._replica.read(partial(matching_rows, tree)).tolist())
+            doomed = set(chosen[0]).intersection(*chosen[1:])
+            return rows.change(sql, header, doomed), len(doomed)
+
+        if tree is not None:  # load what the filter needs before the write lock is taken
+            self._read(lambda reader: reader.allowed(tree))
+        header, deleted = self._mending(lambda: self._replica.change(remove))
+        self._tend(header)
+        return deleted
+
+    def clear(self) -> None:
+        """Delete every record and all bookkeeping. The dimension, metric and model stay."""
+        self._replica.change(catalog.clear)
+        self._replica.release()
+
+    @contextmanager
+    def bulk(self) -> Iterator[None]:
+        """Index many writes once, at the end. Each is still durable and searchable at once."""
+        self._loads.append(None)
+        try:
+            yield
+        finally:
+            self._loads.pop()
+        self._tend(self._replica.latest_header())
