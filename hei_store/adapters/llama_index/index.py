@@ -1,0 +1,328 @@
+"""`HEIVectorStoreIndex`: a `VectorStoreIndex` whose whole state is in one file."""
+
+import os
+from asyncio import to_thread
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
+from hashlib import sha256
+from typing import Any, Self
+
+from llama_index.core import Settings, StorageContext, VectorStoreIndex
+from llama_index.core.async_utils import asyncio_run
+from llama_index.core.base.base_retriever import BaseRetriever
+from llama_index.core.callbacks import CallbackManager
+from llama_index.core.data_structs.data_structs import IndexDict
+from llama_index.core.embeddings.utils import EmbedType, resolve_embed_model
+from llama_index.core.ingestion import arun_transformations, run_transformations
+from llama_index.core.schema import BaseNode, Document, IndexNode, MetadataMode, TransformComponent
+from llama_index.core.storage.docstore.types import RefDocInfo
+from llama_index.core.vector_stores.types import BasePydanticVectorStore
+
+from hei_store.adapters.llama_index.docstore import blank
+from hei_store.adapters.llama_index.embeddings import embedder_of
+from hei_store.adapters.llama_index.filters import unsplit
+from hei_store.adapters.llama_index.nodes import records_of
+from hei_store.adapters.llama_index.retriever import HEIRetriever, MaxSimRetriever
+from hei_store.adapters.llama_index.search import OPTIONS
+from hei_store.adapters.llama_index.store import HEIVectorStore
+from hei_store.collection import Collection
+from hei_store.core.config import whole_number
+from hei_store.core.vectors import as_floats
+from hei_store.errors import InputError
+from hei_store.progress import progress
+from hei_store.records import Record, check_records, listed, names
+
+
+class HEIVectorStoreIndex(VectorStoreIndex):
+    """Opens the index at `path`, or a new one in memory, and adds any `nodes` to it.
+
+    Each write is all or nothing, and a document replaces any earlier one with its id. A file
+    records which model made its vectors, and another is a `MismatchError`. That costs four short
+    embeddings on opening; `check_model=False` skips it. `options` are `HEIVectorStore`'s.
+    """
+
+    _vector_store: HEIVectorStore
+
+    def __init__(
+        self,
+        nodes: Sequence[BaseNode] | None = None,
+        *,
+        path: str | os.PathLike[str] | Collection | None = None,
+        embed_model: EmbedType | None = None,
+        check_model: bool = True,
+        objects: Sequence[IndexNode] | None = None,
+        storage_context: StorageContext | None = None,
+        transformations: list[TransformComponent] | None = None,
+        callback_manager: CallbackManager | None = None,
+        insert_batch_size: int = 2048,
+        use_async: bool = False,
+        show_progress: bool = False,
+        store_nodes_override: bool = False,  # has no effect: the docstore reads every node anyway
+        **options: Any,
+    ) -> None:
+        if isinstance(nodes, str | os.PathLike):
+            raise InputError(f"The first argument is a list of nodes. Use path={str(nodes)!r}.")
+        model = resolve_embed_model(embed_model or Settings.embed_model, callback_manager)
+        self._check_model = check_model
+        with ExitStack() as on_error:
+            if storage_context is None:
+                checked = model if check_model else None
+                store = HEIVectorStore(path, embed_model=checked, **options)
+                if store.client is not path:
+                    on_error.callback(store.close)
+                storage_context = store.storage_context()
+            else:
+                self._vector_store = _store_of(storage_context, path, options)
+                self._vet(model)
+            structs = storage_context.index_store.index_structs()
+            super().__init__(
+                use_async=use_async,
+                embed_model=model,
+                insert_batch_size=whole_number("insert_batch_size", insert_batch_size),
+                objects=objects,
+                index_struct=next((s for s in structs if type(s) is IndexDict), blank()),
+                storage_context=storage_context,
+                callback_manager=callback_manager,
+                transformations=transformations,
+                show_progress=show_progress,
+            )
+            self._hashes = self._vector_store.docstore
+            if nodes or objects:
+                self.insert_nodes([*(nodes or ()), *(objects or ())])
+            on_error.pop_all()
+
+    @classmethod
+    def from_documents(
+        cls,
+        documents: Sequence[Document],
+        storage_context: StorageContext | None = None,
+        show_progress: bool = False,
+        callback_manager: CallbackManager | None = None,
+        transformations: list[TransformComponent] | None = None,
+        **kwargs: Any,
+    ) -> Self:
+        """Open an index and add to it. Other documents that it already holds are kept."""
+        index = cls(
+            storage_context=storage_context,
+            show_progress=show_progress,
+            callback_manager=callback_manager,
+            transformations=transformations,
+            **kwargs,
+        )
+        with ExitStack() as on_error, index._callback_manager.as_trace("index_construction"):
+            if storage_context is None and index.vector_store.client is not kwargs.get("path"):
+                on_error.callback(index.close)
+            index._put_documents(documents, {})
+            on_error.pop_all()
+        return index
+
+    @classmethod
+    def from_vector_store(
+        cls,
+        vector_store: BasePydanticVectorStore,
+        embed_model: EmbedType | None = None,
+        **kwargs: Any,
+    ) -> Self:
+        if not isinstance(vector_store, HEIVectorStore):
+            raise InputError(
+                f"This index needs a HEIVectorStore, not {type(vector_store).__name__}."
+            )
+        kwargs["storage_context"] = vector_store.storage_context()
+        return cls(embed_model=embed_model, **kwargs)
+
+    @property
+    def vector_store(self) -> HEIVectorStore:
+        return self._vector_store
+
+    def _vet(self, model: Any) -> None:
+        if self._check_model and self._vector_store.path is not None:
+            self._vector_store.client.use_model(embedder_of(model))
+
+    # Reading
+
+    def as_retriever(self, **kwargs: Any) -> BaseRetriever:
+        """Takes the options of `HEIVectorStore.query` beside those of `VectorIndexRetriever`."""
+        options = {name: kwargs.pop(name) for name in OPTIONS if name in kwargs and name != "alpha"}
+        options = kwargs["vector_store_kwargs"] = (
+            kwargs.get("vector_store_kwargs") or {}
+        ) | options
+        if kwargs.get("node_ids") is not None and not names("node_ids", kwargs["node_ids"]):
+            kwargs["doc_ids"] = []  # to the store, no node ids would mean every node
+        if kwargs.get("embed_model") is not None:
+            self._vet(kwargs["embed_model"])
+        ours = {"callback_manager": self._callback_manager, "object_map": self._object_map}
+        kind = MaxSimRetriever if options.get("mode") == "maxsim" else HEIRetriever
+        return kind(self, **ours | kwargs)
+
+    @property
+    def ref_doc_info(self) -> dict[str, RefDocInfo]:
+        """Each document's chunks in order, and the first one's metadata. It reads every record."""
+        chunks: dict[str, list[tuple[int, str, dict[str, Any]]]] = defaultdict(list)
+        for record in self._vector_store.client.records():
+            source = record.id if record.source is None else record.source
+            chunks[source].append((record.position or 0, record.id, record.metadata))
+        return {
+            source: RefDocInfo([key for _, key, _ in sorted(own)], min(own)[2])
+            for source, own in chunks.items()
+        }
+
+    # Writing nodes
+
+    def insert_nodes(self, nodes: Sequence[BaseNode], **insert_kwargs: Any) -> None:
+        with self._callback_manager.as_trace("insert_nodes"):
+            self._vector_store.client.put(self._embedded(nodes))
+
+    async def ainsert_nodes(self, nodes: Sequence[BaseNode], **insert_kwargs: Any) -> None:
+        with self._callback_manager.as_trace("insert_nodes"):
+            await to_thread(self._vector_store.client.put, await self._aembedded(nodes))
+
+    def _embedded(self, nodes: Sequence[BaseNode]) -> list[Record]:
+        if self._use_async:
+            return asyncio_run(self._aembedded(nodes))  # type: ignore[no-any-return]
+        records, waiting = self._checked(nodes)
+        for batch, texts in self._batches(waiting):
+            _set_vectors(batch, self._embed_model.get_text_embedding_batch(texts))
+        return records
+
+    async def _aembedded(self, nodes: Sequence[BaseNode]) -> list[Record]:
+        records, waiting = await to_thread(self._checked, nodes)
+        for batch, texts in self._batches(waiting):
+            _set_vectors(batch, await self._embed_model.aget_text_embedding_batch(texts))
+        return records
+
+    def _checked(
+        self, nodes: Sequence[BaseNode]
+    ) -> tuple[list[Record], list[tuple[Record, BaseNode]]]:
+        """The records to write, and those to embed. A fault shows before the model is paid."""
+        nodes = listed("nodes", nodes)
+        self._validate_serializable(nodes)
+        records, waiting = [], []
+        for record, node in zip(records_of(nodes), nodes, strict=True):
+            if record.vector.size:
+                records.append(record)
+            elif record.text or node.get_content(MetadataMode.EMBED):  # services refuse empty text
+                records.append(record)
+                waiting.append((record, node))
+        if waiting:
+            check_records(records)
+        return records, waiting
+
+    def _batches(
+        self, waiting: list[tuple[Record, BaseNode]]
+    ) -> Iterator[tuple[list[Record], list[str]]]:
+        if not waiting:
+            return
+        with progress("Embedding", len(waiting)) as bar:
+            for start in range(0, len(waiting), self._insert_batch_size):
+                batch = waiting[start : start + self._insert_batch_size]
+                texts = [node.get_content(MetadataMode.EMBED) for _, node in batch]
+                yield [record for record, _ in batch], texts
+                bar.update(len(batch))
+
+    # Writing documents
+
+    def insert(self, document: Document, **insert_kwargs: Any) -> None:
+        with self._callback_manager.as_trace("insert"):
+            self._put_documents([document], insert_kwargs)
+
+    async def ainsert(self, document: Document, **insert_kwargs: Any) -> None:
+        with self._callback_manager.as_trace("ainsert"):
+            await self._aput_documents([document], insert_kwargs)
+
+    def update_ref_doc(self, document: Document, **update_kwargs: Any) -> None:
+        """Replace a document. A reader sees its old chunks or its new ones."""
+        self.insert(document, **update_kwargs.get("insert_kwargs", {}))
+
+    async def aupdate_ref_doc(self, document: Document, **update_kwargs: Any) -> None:
+        await self.ainsert(document, **update_kwargs.get("insert_kwargs", {}))
+
+    def refresh_ref_docs(self, documents: Sequence[Document], **update_kwargs: Any) -> list[bool]:
+        """Write the documents that are new or changed, all at once, and say which they were."""
+        with self._callback_manager.as_trace("refresh_ref_docs"):
+            stale, flags = self._stale(documents)
+            self._put_documents(stale, update_kwargs.get("insert_kwargs", {}))
+        return flags
+
+    async def arefresh_ref_docs(
+        self, documents: Sequence[Document], **update_kwargs: Any
+    ) -> list[bool]:
+        with self._callback_manager.as_trace("arefresh_ref_docs"):
+            stale, flags = await to_thread(self._stale, documents)
+            await self._aput_documents(stale, update_kwargs.get("insert_kwargs", {}))
+        return flags
+
+    def _stale(self, documents: Sequence[Document]) -> tuple[list[Document], list[bool]]:
+        documents = listed("documents", documents)
+        stored = self._hashes.get_document_hash
+        changed = {key for key, value in _hashes_of(documents).items() if stored(key) != value}
+        return [d for d in documents if d.id_ in changed], [d.id_ in changed for d in documents]
+
+    def _put_documents(self, documents: Sequence[Document], options: dict[str, Any]) -> None:
+        documents = listed("documents", documents)
+        if hashes := _hashes_of(documents):
+            options = {"show_progress": self._show_progress} | options
+            nodes = run_transformations(documents, self._transformations, **options)
+            self._replace(hashes, self._embedded(nodes))
+
+    async def _aput_documents(self, documents: Sequence[Document], options: dict[str, Any]) -> None:
+        if hashes := _hashes_of(documents):
+            options = {"show_progress": self._show_progress} | options
+            nodes = await arun_transformations(documents, self._transformations, **options)
+            await to_thread(self._replace, hashes, await self._aembedded(nodes))
+
+    def _replace(self, hashes: dict[str, str], records: list[Record]) -> None:
+        collection = self._vector_store.client
+        with self._hashes.replacing(hashes, records):
+            collection.put(records, replacing=list(hashes))
+            if old := unsplit(collection, hashes.keys() - {record.id for record in records}):
+                collection.delete(old)
+
+    # Deleting
+
+    def delete_ref_doc(
+        self, ref_doc_id: str, delete_from_docstore: bool = False, **delete_kwargs: Any
+    ) -> None:
+        """Delete a document's chunks, and its copy in the docstore, which would be left stale."""
+        self._vector_store.delete(ref_doc_id, **delete_kwargs)
+        self._docstore.delete_ref_doc(ref_doc_id, raise_error=False)
+
+    async def adelete_ref_doc(
+        self, ref_doc_id: str, delete_from_docstore: bool = False, **delete_kwargs: Any
+    ) -> None:
+        await to_thread(self.delete_ref_doc, ref_doc_id, **delete_kwargs)
+
+    def close(self) -> None:
+        self._vector_store.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+def _store_of(context: StorageContext, path: object, options: dict[str, Any]) -> HEIVectorStore:
+    if not isinstance(context.vector_store, HEIVectorStore):
+        raise InputError("This index needs a HEIVectorStore. Leave out storage_context.")
+    for name in options.keys() | ({"path"} if path is not None else set()):
+        raise InputError(f"Give {name} to the storage context's HEIVectorStore, not to the index.")
+    return context.vector_store
+
+
+def _hashes_of(documents: Sequence[Document]) -> dict[str, str]:
+    """Each document's hash. Documents that share an id, such as pages, count as one."""
+    hashes: dict[str, str] = {}
+    for row, document in enumerate(documents):
+        if not isinstance(document, BaseNode):
+            raise InputError(f"Row {row} is a {type(document).__name__}, not a Document.")
+        key, own = document.id_, document.hash
+        hashes[key] = sha256((hashes[key] + own).encode()).hexdigest() if key in hashes else own
+    return hashes
+
+
+def _set_vectors(records: list[Record], vectors: list[list[float]]) -> None:
+    if len(vectors) != len(records):
+        raise InputError(f"The model gave {len(vectors)} vectors for {len(records)} texts.")
+    for record, vector in zip(records, vectors, strict=True):
+        record.vector = as_floats(vector, f"The embedding of {record.id!r}")

@@ -1,0 +1,77 @@
+"""LlamaIndex's key-value interface, on a collection's entries."""
+
+from asyncio import to_thread
+from typing import Any
+
+from llama_index.core.storage.kvstore.types import (
+    DEFAULT_BATCH_SIZE,
+    DEFAULT_COLLECTION,
+    BaseKVStore,
+)
+
+from hei_store import metadata
+from hei_store.collection import Collection
+from hei_store.storage.entries import Entries, Entry
+
+Value = dict[str, Any]
+
+
+class HEIKVStore(BaseKVStore):
+    """Dicts kept in a collection's file, and emptied when the collection is cleared.
+
+    Values may hold whatever metadata may. `collection` in the methods is LlamaIndex's word for a
+    namespace of keys.
+    """
+
+    def __init__(self, collection: Collection) -> None:
+        self._collection = collection
+
+    def _entries(self, namespace: str) -> Entries:
+        return self._collection.entries(f"llama_index/{namespace}")
+
+    def put(self, key: str, val: Value, collection: str = DEFAULT_COLLECTION) -> None:
+        self.put_all([(key, val)], collection)
+
+    def put_all(
+        self,
+        kv_pairs: list[tuple[str, Value]],
+        collection: str = DEFAULT_COLLECTION,
+        batch_size: int = DEFAULT_BATCH_SIZE,
+    ) -> None:
+        """Write all of the pairs in one transaction, whatever `batch_size` is."""
+        if kv_pairs:
+            self._entries(collection).put([Entry(k, metadata.dumps(v)) for k, v in kv_pairs])
+
+    def get(self, key: str, collection: str = DEFAULT_COLLECTION) -> Value | None:
+        entry = self._entries(collection).get([key]).get(key)
+        return None if entry is None else metadata.loads(entry.value)
+
+    def get_all(self, collection: str = DEFAULT_COLLECTION) -> dict[str, Value]:
+        return {e.key: metadata.loads(e.value) for e in self._entries(collection).find()}
+
+    def delete(self, key: str, collection: str = DEFAULT_COLLECTION) -> bool:
+        return bool(self.delete_all([key], collection))
+
+    def delete_all(self, keys: list[str], collection: str = DEFAULT_COLLECTION) -> int:
+        """Delete the keys in one transaction, and return how many there were."""
+        return self._entries(collection).delete(keys)
+
+    async def aput(self, key: str, val: Value, collection: str = DEFAULT_COLLECTION) -> None:
+        await to_thread(self.put, key, val, collection)
+
+    async def aput_all(
+        self,
+        kv_pairs: list[tuple[str, Value]],
+        collection: str = DEFAULT_COLLECTION,
+        batch_size: int = DEFAULT_BATCH_SIZE,
+    ) -> None:
+        await to_thread(self.put_all, kv_pairs, collection)
+
+    async def aget(self, key: str, collection: str = DEFAULT_COLLECTION) -> Value | None:
+        return await to_thread(self.get, key, collection)
+
+    async def aget_all(self, collection: str = DEFAULT_COLLECTION) -> dict[str, Value]:
+        return await to_thread(self.get_all, collection)
+
+    async def adelete(self, key: str, collection: str = DEFAULT_COLLECTION) -> bool:
+        return await to_thread(self.delete, key, collection)

@@ -1,0 +1,260 @@
+"""`HEIVectorStore`: a collection behind LlamaIndex's vector store interface."""
+
+import os
+from asyncio import to_thread
+from collections.abc import Sequence
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any, Self
+
+from fsspec import AbstractFileSystem  # type: ignore[import-untyped]
+from fsspec.implementations.local import LocalFileSystem  # type: ignore[import-untyped]
+from llama_index.core import StorageContext
+from llama_index.core.base.embeddings.base import BaseEmbedding
+from llama_index.core.schema import BaseNode
+from llama_index.core.vector_stores.types import (
+    DEFAULT_PERSIST_DIR,
+    BasePydanticVectorStore,
+    VectorStoreQuery,
+    VectorStoreQueryResult,
+)
+from pydantic import Field, PrivateAttr
+
+from hei_store.adapters.llama_index.docstore import HEIDocumentStore, HEIIndexStore
+from hei_store.adapters.llama_index.embeddings import embedder_of
+from hei_store.adapters.llama_index.filters import (
+    NodeFilter,
+    all_of,
+    tree_of,
+    unsplit,
+    with_ids,
+)
+from hei_store.adapters.llama_index.nodes import node_of, records_of
+from hei_store.adapters.llama_index.search import search
+from hei_store.collection import Collection
+from hei_store.core.config import DEFAULT_RECALL, HEIConfig, Metric
+from hei_store.errors import InputError
+from hei_store.records import checked_text, names
+
+
+class HEIVectorStore(BasePydanticVectorStore):
+    """A LlamaIndex vector store in one file, or in memory if there is no `path`.
+
+    `path` may also be an open collection. The other arguments are `Collection`'s, and
+    `store.client` is that collection. Given the `embed_model`, a file records which model made its
+    vectors, and another is a `MismatchError`.
+    """
+
+    stores_text: bool = True
+    path: str | None = Field(default=None, frozen=True)
+    collection: str = Field(default="default", frozen=True)
+    recall: float = Field(default=DEFAULT_RECALL, frozen=True)
+    read_only: bool = Field(default=False, frozen=True)
+    _client: Collection = PrivateAttr()
+
+    def __init__(
+        self,
+        path: str | os.PathLike[str] | Collection | None = None,
+        collection: str = "default",
+        *,
+        embed_model: BaseEmbedding | None = None,
+        recall: float = DEFAULT_RECALL,
+        metric: Metric | None = None,
+        config: HEIConfig | None = None,
+        read_only: bool = False,
+        create: bool = True,
+        **unknown: object,
+    ) -> None:
+        for name in unknown.keys() - type(self).model_fields.keys():
+            raise InputError(f"HEIVectorStore has no argument {name!r}.")
+        embedder = None if embed_model is None or path is None else embedder_of(embed_model)
+        if isinstance(path, str | os.PathLike | None):
+            client = Collection(
+                path,
+                collection,
+                metric=metric,
+                config=config,
+                recall=recall,
+                embedder=embedder,
+                read_only=read_only,
+                create=create,
+            )
+        else:
+            client = path
+            if embedder is not None:
+                client.use_model(embedder)
+        fields: dict[str, Any] = {
+            "path": client.path and str(client.path),
+            "collection": client.name,
+            "recall": client.recall,
+            "read_only": read_only,
+        }
+        super().__init__(**fields)
+        self._client = client
+
+    @classmethod
+    def class_name(cls) -> str:
+        return "HEIVectorStore"
+
+    @property
+    def client(self) -> Collection:
+        # Pydantic's own route to a private attribute raises and catches an error on the way.
+        client: Collection = self.__pydantic_private__["_client"]  # type: ignore[index]
+        return client
+
+    @property
+    def docstore(self) -> HEIDocumentStore:
+        """The docstore in the same file, for an `IngestionPipeline`."""
+        return HEIDocumentStore(self.client)
+
+    def storage_context(self, **others: Any) -> StorageContext:
+        """This store with its docstore and index store, and any `others`, such as `image_store`."""
+        ours = {"docstore": self.docstore, "index_store": HEIIndexStore(self.client)}
+        return StorageContext.from_defaults(vector_store=self, **ours | others)
+
+    def add(self, nodes: Sequence[BaseNode], **kwargs: Any) -> list[str]:
+        """Add all of the nodes or none, replacing any with the same ids. Return the ids.
+
+        `kwargs` are ignored: an index passes on whatever it was given for its transformations.
+        """
+        records = records_of(nodes)
+        for row, record in enumerate(records):
+            if not record.vector.size:
+                raise InputError(f"Row {row} has no embedding. Insert it through an index.")
+        self.client.put(records)
+        return [record.id for record in records]
+
+    def query(self, query: VectorStoreQuery, **kwargs: Any) -> VectorStoreQueryResult:
+        """Search in the default, mmr, hybrid, text_search or sparse mode. Higher is better.
+
+        `kwargs` are the options of `Collection.search`, `mmr_threshold` and `mmr_prefetch_k`.
+        """
+        return search(self.client, query, kwargs)
+
+    def get_nodes(
+        self,
+        node_ids: list[str] | None = None,
+        filters: NodeFilter = None,
+        *,
+        embeddings: bool = False,
+    ) -> list[BaseNode]:
+        """The nodes that meet both conditions, in the order of `node_ids` or else oldest first."""
+        tree, keys = tree_of(filters), None if node_ids is None else names("node_ids", node_ids)
+        if keys is None:
+            records = self.client.records(tree)
+        elif tree is None:
+            records = iter(self.client.get(keys))
+        else:
+            found = {r.id: r for r in self.client.records(all_of(tree, with_ids(keys)))}
+            records = (found[key] for key in keys if key in found)
+        nodes = []
+        for record in records:
+            nodes.append(node_of(record))
+            if embeddings:
+                nodes[-1].embedding = record.vector.tolist()
+        return nodes
+
+    def delete(self, ref_doc_id: str, **delete_kwargs: Any) -> None:
+        """Delete a document's chunks, or the node with this id if it was stored unsplit."""
+        _refuse(delete_kwargs)
+        keys = [checked_text("ref_doc_id", ref_doc_id)]
+        self.client.delete(sources=keys)
+        if whole := unsplit(self.client, keys):
+            self.client.delete(whole)
+
+    def delete_nodes(
+        self, node_ids: list[str] | None = None, filters: NodeFilter = None, **delete_kwargs: Any
+    ) -> None:
+        """Delete the nodes that meet both conditions. With neither, raise an `InputError`."""
+        _refuse(delete_kwargs)
+        self.client.delete(node_ids, filter=tree_of(filters))
+
+    def clear(self) -> None:
+        """Delete every node, and empty the docstore and the index store."""
+        self.client.clear()
+
+    async def async_add(self, nodes: Sequence[BaseNode], **kwargs: Any) -> list[str]:
+        return await to_thread(self.add, nodes, **kwargs)
+
+    async def aquery(self, query: VectorStoreQuery, **kwargs: Any) -> VectorStoreQueryResult:
+        return await to_thread(self.query, query, **kwargs)
+
+    async def aget_nodes(
+        self,
+        node_ids: list[str] | None = None,
+        filters: NodeFilter = None,
+        *,
+        embeddings: bool = False,
+    ) -> list[BaseNode]:
+        return await to_thread(self.get_nodes, node_ids, filters, embeddings=embeddings)
+
+    async def adelete(self, ref_doc_id: str, **delete_kwargs: Any) -> None:
+        await to_thread(self.delete, ref_doc_id, **delete_kwargs)
+
+    async def adelete_nodes(
+        self, node_ids: list[str] | None = None, filters: NodeFilter = None, **delete_kwargs: Any
+    ) -> None:
+        await to_thread(self.delete_nodes, node_ids, filters, **delete_kwargs)
+
+    async def aclear(self) -> None:
+        await to_thread(self.clear)
+
+    def persist(self, persist_path: str, fs: AbstractFileSystem | None = None) -> None:
+        """Save an in-memory store as `persist_path` with the suffix .hei. A file is always saved.
+
+        Nothing goes under the JSON name, which LlamaIndex would load as an empty store.
+        """
+        if self.path is not None:
+            return
+        if fs is not None and not isinstance(fs, LocalFileSystem):
+            raise InputError("A store can be saved only on a local disk. Save it, then copy it.")
+        target = Path(persist_path).with_suffix(".hei")
+        if Path(f"{target}-wal").exists():
+            raise InputError(f"{target} is in use. Close it before saving over it.")
+        target.parent.mkdir(parents=True, exist_ok=True)
+        with TemporaryDirectory(dir=target.parent, prefix=".hei-") as folder:
+            self.client.backup(Path(folder, target.name))
+            Path(folder, target.name).replace(target)
+
+    @classmethod
+    def from_persist_path(cls, persist_path: str | os.PathLike[str], **options: Any) -> Self:
+        """Open the file that `persist` saved, or raise a `NotFoundError`. Writes go to the file."""
+        return cls(Path(persist_path).with_suffix(".hei"), **{"create": False} | options)
+
+    @classmethod
+    def from_persist_dir(
+        cls,
+        persist_dir: str | os.PathLike[str] = DEFAULT_PERSIST_DIR,
+        namespace: str = "default",
+        **options: Any,
+    ) -> Self:
+        """`from_persist_path` for a store that `StorageContext.persist` saved."""
+        return cls.from_persist_path(Path(persist_dir, f"{namespace}__vector_store.hei"), **options)
+
+    def close(self) -> None:
+        self.client.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __getstate__(self) -> dict[str, Any]:
+        """What reopens the file. The inherited method would strip the client from this object."""
+        if self.path is None:
+            raise InputError("An in-memory store cannot go to another process. Give it a path.")
+        return dict(self)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        HEIVectorStore.__init__(self, **state, create=False)
+
+    def __deepcopy__(self, memo: dict[int, Any] | None = None) -> Self:
+        """Another handle on the same collection."""
+        return self.__copy__()
+
+
+def _refuse(unknown: dict[str, Any]) -> None:
+    """A condition that was ignored would delete too much."""
+    for name in unknown:
+        raise InputError(f"Unknown argument {name!r}. Use delete_nodes(node_ids, filters).")
