@@ -1,6 +1,5 @@
 """`HEIVectorStore`: opening a collection for LangChain, and writing to it."""
 
-import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, Self, TypeVar, cast
@@ -20,7 +19,7 @@ from hei_store.adapters.langchain.embeddings import embedder_of
 from hei_store.adapters.langchain.filters import DocumentFilter, tree_of
 from hei_store.adapters.langchain.load import Load
 from hei_store.adapters.langchain.searchable import Searchable
-from hei_store.collection import Collection
+from hei_store.adapters.opening import Location, open_collection, refuse_arguments
 from hei_store.core.config import DEFAULT_RECALL, HEIConfig, Metric
 from hei_store.errors import InputError
 from hei_store.records import Record, listed
@@ -28,20 +27,6 @@ from hei_store.records import Record, listed
 Store = TypeVar("Store", bound="HEIVectorStore")
 Ids = Iterable[Any] | None
 Metadatas = Iterable[Mapping[str, Any] | None] | None
-_OUR_NAMES = {  # for the arguments of other stores
-    "persist_directory": "path",
-    "folder_path": "path",
-    "db_file": "path",
-    "uri": "path",
-    "collection_name": "collection",
-    "index_name": "collection",
-    "table_name": "collection",
-    "connection": "path",
-    "embedding_function": "embedding",
-    "embeddings": "embedding",
-    "collection_metadata": "metric",
-    "distance_strategy": "metric",
-}
 
 
 class HEIVectorStore(Searchable):
@@ -57,7 +42,7 @@ class HEIVectorStore(Searchable):
     def __init__(
         self,
         embedding: Embeddings | None = None,
-        path: str | os.PathLike[str] | Collection | None = None,
+        path: Location = None,
         collection: str = "default",
         *,
         recall: float = DEFAULT_RECALL,
@@ -68,9 +53,7 @@ class HEIVectorStore(Searchable):
         check_model: bool = True,
         **unknown: object,
     ) -> None:
-        for name in unknown:
-            remedy = f" Use {_OUR_NAMES[name]}= instead." if name in _OUR_NAMES else ""
-            raise InputError(f"HEIVectorStore has no argument {name!r}.{remedy}")
+        refuse_arguments(unknown, "embedding")
         if embedding is not None and not hasattr(embedding, "embed_query"):
             raise InputError(
                 f"embedding must be a LangChain Embeddings, not {type(embedding).__name__}."
@@ -78,25 +61,16 @@ class HEIVectorStore(Searchable):
             )
         unchecked = embedding is None or path is None or not check_model
         embedder = None if unchecked else embedder_of(cast(Embeddings, embedding))
-        self._owns_collection = not hasattr(path, "upsert")
-        if self._owns_collection:
-            opened = Collection(
-                cast(str | None, path),
-                collection,
-                metric=metric,
-                config=config,
-                recall=recall,
-                embedder=embedder,
-                read_only=read_only,
-                create=create,
-            )
-        else:
-            opened = cast(Collection, path)
-            defaults = "default", DEFAULT_RECALL, None, None, False, True
-            if (collection, recall, metric, config, read_only, create) != defaults:
-                raise InputError(f"{path!r} is already open. Give its settings when opening it.")
-            if embedder is not None:
-                opened.use_model(embedder)
+        opened, self._owns_collection = open_collection(
+            path,
+            embedder,
+            name=collection,
+            recall=recall,
+            metric=metric,
+            config=config,
+            read_only=read_only,
+            create=create,
+        )
         super().__init__(opened, embedding)
 
     # Opening and adding at once

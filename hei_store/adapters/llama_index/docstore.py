@@ -1,20 +1,18 @@
 """The docstore and the index store, in the collection's file and in step with its records."""
 
 from asyncio import to_thread
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping
 
 from llama_index.core.data_structs.data_structs import IndexDict, IndexStruct
 from llama_index.core.schema import BaseNode
 from llama_index.core.storage.docstore.keyval_docstore import KVDocumentStore
 from llama_index.core.storage.index_store.keyval_index_store import KVIndexStore
 
-from hei_store.adapters.llama_index.filters import in_documents, unsplit
+from hei_store.adapters.llama_index.filters import in_documents
 from hei_store.adapters.llama_index.kvstore import HEIKVStore
-from hei_store.adapters.llama_index.nodes import node_of
+from hei_store.adapters.llama_index.nodes import document_of, node_of, stamp_of
 from hei_store.collection import Collection
 from hei_store.errors import InputError
-from hei_store.records import Record
 
 UNKNOWN_HASH = "unknown"  # matches no document, so one that has it is replaced
 DEFAULT_INDEX_ID = "default"
@@ -47,45 +45,37 @@ class HEIDocumentStore(KVDocumentStore):
         return self.get_document(doc_id, raise_error=False) is not None
 
     def get_document_hash(self, doc_id: str) -> str | None:
+        chunks = self._collection.records(in_documents(self._collection, [doc_id]), page_size=1)
+        chunk = next(chunks, None)
+        if chunk is not None and (stamped := stamp_of(chunk)):
+            return stamped
         entry = self._values.get(doc_id, self._metadata_collection) or {}
-        if not self._collection.count(in_documents(self._collection, [doc_id])):
-            return entry.get("doc_hash") if entry.get("empty") or "ref_doc_id" in entry else None
+        if chunk is None:
+            return entry["doc_hash"] if "chunkless" in entry or "ref_doc_id" in entry else None
         # A pipeline that is fed chunks, not documents, may add to one document over many runs.
         return entry.get("doc_hash") or (None if self.ref_doc_exists(doc_id) else UNKNOWN_HASH)
 
     def get_all_document_hashes(self) -> dict[str, str]:
-        entries, sources = (
-            self._values.get_all(self._metadata_collection),
-            self._collection.sources(),
-        )
-        held = {*sources, *unsplit(self._collection, entries.keys() - sources.keys())}
-        return {
-            entry["doc_hash"]: key
-            for key, entry in entries.items()
-            if key in held or entry.get("empty") or entry.get("ref_doc_id") in held
-        }
+        """The id for each hash. It reads every record."""
+        stamps: dict[str, str | None] = {}
+        for record in self._collection.records():
+            if (document := document_of(record)) not in stamps:
+                stamps[document] = stamp_of(record)
+        hashes = {
+            key: entry["doc_hash"]
+            for key, entry in self._values.get_all(self._metadata_collection).items()
+            if entry.get("ref_doc_id", key) in stamps or "chunkless" in entry
+        } | {key: stamped for key, stamped in stamps.items() if stamped}
+        return {value: key for key, value in hashes.items()}
 
-    @contextmanager
-    def replacing(self, hashes: Mapping[str, str], records: Sequence[Record]) -> Iterator[None]:
-        """Wrap the write that makes `records` the chunks of the documents with these hashes.
-
-        The documents have no hash meanwhile, so after a crash the next refresh writes them again.
-        """
-        self._values.delete_all(list(hashes), self._metadata_collection)
-        yield
-        held = {record.id if record.source is None else record.source for record in records}
-        self._values.put_all(
-            [
-                (key, {"doc_hash": value} | ({} if key in held else {"empty": True}))
-                for key, value in hashes.items()
-            ],
-            self._metadata_collection,
-        )
+    def set_chunkless(self, hashes: Mapping[str, str]) -> None:
+        """Set the hashes of documents that are meant to have no chunks, such as empty ones."""
+        entries = [(key, {"doc_hash": value, "chunkless": True}) for key, value in hashes.items()]
+        self._values.put_all(entries, self._metadata_collection)
 
     def delete_document(self, doc_id: str, raise_error: bool = True) -> None:
         """Delete what was added to the docstore under this id. The collection keeps its nodes."""
-        known = self._values.get(doc_id, self._metadata_collection) or self.document_exists(doc_id)
-        if raise_error and not known:
+        if raise_error and not (self.get_document_hash(doc_id) or self.document_exists(doc_id)):
             raise _missing(doc_id)
         super().delete_document(doc_id, raise_error=False)
 

@@ -36,9 +36,9 @@ class LocalEmbedding(BaseEmbedding):
         if isinstance(model_name, LocalModel) and own:
             raise InputError(f"Give {', '.join(own)} to the LocalModel itself.")
         model = model_name if isinstance(model_name, LocalModel) else LocalModel(model_name, **own)
-        settings = {name: getattr(model, name) for name in _MODEL_OPTIONS}
-        # The model sorts a batch by length, so a large one is padded less.
-        super().__init__(**{"model_name": model.name, "embed_batch_size": 512} | settings | options)
+        options |= {name: getattr(model, name) for name in _MODEL_OPTIONS}
+        options.setdefault("embed_batch_size", 512)  # the model sorts a batch, and so pads less
+        super().__init__(model_name=model.name, **options)
         self._model = model
 
     @classmethod

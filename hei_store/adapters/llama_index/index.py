@@ -22,11 +22,11 @@ from llama_index.core.vector_stores.types import BasePydanticVectorStore
 from hei_store.adapters.llama_index.docstore import blank
 from hei_store.adapters.llama_index.embeddings import embedder_of
 from hei_store.adapters.llama_index.filters import unsplit
-from hei_store.adapters.llama_index.nodes import records_of
+from hei_store.adapters.llama_index.nodes import document_of, records_of, stamp
 from hei_store.adapters.llama_index.retriever import HEIRetriever, MaxSimRetriever
 from hei_store.adapters.llama_index.search import OPTIONS
 from hei_store.adapters.llama_index.store import HEIVectorStore
-from hei_store.collection import Collection
+from hei_store.adapters.opening import Location
 from hei_store.core.config import whole_number
 from hei_store.core.vectors import as_floats
 from hei_store.errors import InputError
@@ -48,7 +48,7 @@ class HEIVectorStoreIndex(VectorStoreIndex):
         self,
         nodes: Sequence[BaseNode] | None = None,
         *,
-        path: str | os.PathLike[str] | Collection | None = None,
+        path: Location = None,
         embed_model: EmbedType | None = None,
         check_model: bool = True,
         objects: Sequence[IndexNode] | None = None,
@@ -69,8 +69,7 @@ class HEIVectorStoreIndex(VectorStoreIndex):
             if storage_context is None:
                 checked = model if check_model else None
                 store = HEIVectorStore(path, embed_model=checked, **options)
-                if store.client is not path:
-                    on_error.callback(store.close)
+                on_error.callback(store.close)
                 storage_context = store.storage_context()
             else:
                 self._vector_store = _store_of(storage_context, path, options)
@@ -111,7 +110,7 @@ class HEIVectorStoreIndex(VectorStoreIndex):
             **kwargs,
         )
         with ExitStack() as on_error, index._callback_manager.as_trace("index_construction"):
-            if storage_context is None and index.vector_store.client is not kwargs.get("path"):
+            if storage_context is None:
                 on_error.callback(index.close)
             index._put_documents(documents, {})
             on_error.pop_all()
@@ -151,17 +150,17 @@ class HEIVectorStoreIndex(VectorStoreIndex):
             kwargs["doc_ids"] = []  # to the store, no node ids would mean every node
         if kwargs.get("embed_model") is not None:
             self._vet(kwargs["embed_model"])
-        ours = {"callback_manager": self._callback_manager, "object_map": self._object_map}
+        kwargs.setdefault("callback_manager", self._callback_manager)
+        kwargs.setdefault("object_map", self._object_map)
         kind = MaxSimRetriever if options.get("mode") == "maxsim" else HEIRetriever
-        return kind(self, **ours | kwargs)
+        return kind(self, **kwargs)
 
     @property
     def ref_doc_info(self) -> dict[str, RefDocInfo]:
         """Each document's chunks in order, and the first one's metadata. It reads every record."""
         chunks: dict[str, list[tuple[int, str, dict[str, Any]]]] = defaultdict(list)
         for record in self._vector_store.client.records():
-            source = record.id if record.source is None else record.source
-            chunks[source].append((record.position or 0, record.id, record.metadata))
+            chunks[document_of(record)].append((record.position or 0, record.id, record.metadata))
         return {
             source: RefDocInfo([key for _, key, _ in sorted(own)], min(own)[2])
             for source, own in chunks.items()
@@ -273,10 +272,11 @@ class HEIVectorStoreIndex(VectorStoreIndex):
 
     def _replace(self, hashes: dict[str, str], records: list[Record]) -> None:
         collection = self._vector_store.client
-        with self._hashes.replacing(hashes, records):
-            collection.put(records, replacing=list(hashes))
-            if old := unsplit(collection, hashes.keys() - {record.id for record in records}):
-                collection.delete(old)
+        chunkless = stamp(records, hashes)
+        collection.put(records, replacing=list(hashes))
+        if old := unsplit(collection, hashes.keys() - {record.id for record in records}):
+            collection.delete(old)
+        self._hashes.set_chunkless(chunkless)
 
     # Deleting
 

@@ -50,11 +50,7 @@ class HEIKVStore(BaseKVStore):
         return {e.key: metadata.loads(e.value) for e in self._entries(collection).find()}
 
     def delete(self, key: str, collection: str = DEFAULT_COLLECTION) -> bool:
-        return bool(self.delete_all([key], collection))
-
-    def delete_all(self, keys: list[str], collection: str = DEFAULT_COLLECTION) -> int:
-        """Delete the keys in one transaction, and return how many there were."""
-        return self._entries(collection).delete(keys)
+        return bool(self._entries(collection).delete([key]))
 
     async def aput(self, key: str, val: Value, collection: str = DEFAULT_COLLECTION) -> None:
         await to_thread(self.put, key, val, collection)

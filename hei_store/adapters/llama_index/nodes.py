@@ -5,7 +5,7 @@ A record holds a node's id, text, metadata and source document. Whatever else di
 """
 
 import json
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -33,6 +33,7 @@ _KEPT_APART = {"id_", "embedding", "metadata", "text", "relationships"}
 _DEFAULTS = {name: value for name, value in vars(TextNode()).items() if name not in _KEPT_APART}
 _MEDIA = "text_resource", "image_resource", "audio_resource", "video_resource"
 _SOURCE = NodeRelationship.SOURCE.value
+_STAMP = "document_hash"
 _NO_VECTOR = np.empty(0, np.float32)
 _encode = json.JSONEncoder(separators=(",", ":")).encode
 _decode = json.JSONDecoder().raw_decode
@@ -102,7 +103,8 @@ def node_of(record: Record) -> BaseNode:
     A record that another framework wrote becomes a `TextNode`, and a node of your own class comes
     back as the LlamaIndex class that it extends.
     """
-    fields: dict[str, Any] = _decode(record.payload)[0] if record.payload else {}
+    fields = _payload_of(record)
+    fields.pop(_STAMP, None)
     links = {
         kind: [_load_link(link, record) for link in links]
         if isinstance(links, list)
@@ -128,3 +130,29 @@ def _load_link(fields: dict[str, Any], record: Record) -> RelatedNodeInfo:
     own = fields.get("metadata")
     fields["metadata"] = record.metadata if own is None else metadata.loads(own)
     return RelatedNodeInfo(**fields)
+
+
+def _payload_of(record: Record) -> dict[str, Any]:
+    return _decode(record.payload)[0] if record.payload else {}
+
+
+def document_of(record: Record) -> str:
+    """The id of the document that a record is from. An unsplit node is its own document."""
+    return record.id if record.source is None else record.source
+
+
+def stamp(records: Iterable[Record], hashes: Mapping[str, str]) -> dict[str, str]:
+    """Note each document's hash on its chunks, and return the hashes of those that have none.
+
+    The hash is then written and deleted with the chunks, so it cannot disagree with them.
+    """
+    chunkless = dict(hashes)
+    for record in records:
+        if (document := document_of(record)) in hashes:
+            record.payload = _encode(_payload_of(record) | {_STAMP: hashes[document]})
+            chunkless.pop(document, None)
+    return chunkless
+
+
+def stamp_of(record: Record) -> str | None:
+    return _payload_of(record).get(_STAMP)

@@ -1,6 +1,7 @@
 """The retrievers that `HEIVectorStoreIndex.as_retriever` gives."""
 
 from dataclasses import replace
+from typing import Any
 
 from llama_index.core.indices.vector_store.retrievers import VectorIndexRetriever
 from llama_index.core.schema import NodeWithScore, QueryBundle
@@ -21,14 +22,14 @@ class MaxSimRetriever(HEIRetriever):
     """Searches with a vector for each of a query's `custom_embedding_strs`, not with their mean."""
 
     def _retrieve(self, query_bundle: QueryBundle) -> list[NodeWithScore]:
-        vectors = query_bundle.embedding
+        vectors: Any = query_bundle.embedding
         if vectors is None:
             embed = self._embed_model.get_query_embedding
-            vectors = [embed(text) for text in query_bundle.embedding_strs]  # type: ignore[misc]
+            vectors = [embed(text) for text in query_bundle.embedding_strs]
         return self._get_nodes_with_embeddings(replace(query_bundle, embedding=vectors))
 
     async def _aretrieve(self, query_bundle: QueryBundle) -> list[NodeWithScore]:
-        vectors = query_bundle.embedding
+        vectors: Any = query_bundle.embedding
         if vectors is None:
             embed = self._embed_model.aget_query_embedding
             vectors = [await embed(text) for text in query_bundle.embedding_strs]

@@ -31,6 +31,7 @@ from hei_store.adapters.llama_index.filters import (
 )
 from hei_store.adapters.llama_index.nodes import node_of, records_of
 from hei_store.adapters.llama_index.search import search
+from hei_store.adapters.opening import Location, open_collection, refuse_arguments
 from hei_store.collection import Collection
 from hei_store.core.config import DEFAULT_RECALL, HEIConfig, Metric
 from hei_store.errors import InputError
@@ -40,9 +41,9 @@ from hei_store.records import checked_text, names
 class HEIVectorStore(BasePydanticVectorStore):
     """A LlamaIndex vector store in one file, or in memory if there is no `path`.
 
-    `path` may also be an open collection. The other arguments are `Collection`'s, and
-    `store.client` is that collection. Given the `embed_model`, a file records which model made its
-    vectors, and another is a `MismatchError`.
+    Given the `embed_model`, a file records which model made its vectors, and another is a
+    `MismatchError`. The other arguments are `Collection`'s, and `store.client` is that collection.
+    `path` may also be a collection that is already open, which then stays its owner's to close.
     """
 
     stores_text: bool = True
@@ -51,10 +52,11 @@ class HEIVectorStore(BasePydanticVectorStore):
     recall: float = Field(default=DEFAULT_RECALL, frozen=True)
     read_only: bool = Field(default=False, frozen=True)
     _client: Collection = PrivateAttr()
+    _owns_client: bool = PrivateAttr()
 
     def __init__(
         self,
-        path: str | os.PathLike[str] | Collection | None = None,
+        path: Location = None,
         collection: str = "default",
         *,
         embed_model: BaseEmbedding | None = None,
@@ -65,24 +67,18 @@ class HEIVectorStore(BasePydanticVectorStore):
         create: bool = True,
         **unknown: object,
     ) -> None:
-        for name in unknown.keys() - type(self).model_fields.keys():
-            raise InputError(f"HEIVectorStore has no argument {name!r}.")
+        refuse_arguments(unknown.keys() - type(self).model_fields.keys(), "embed_model")
         embedder = None if embed_model is None or path is None else embedder_of(embed_model)
-        if isinstance(path, str | os.PathLike | None):
-            client = Collection(
-                path,
-                collection,
-                metric=metric,
-                config=config,
-                recall=recall,
-                embedder=embedder,
-                read_only=read_only,
-                create=create,
-            )
-        else:
-            client = path
-            if embedder is not None:
-                client.use_model(embedder)
+        client, owned = open_collection(
+            path,
+            embedder,
+            name=collection,
+            recall=recall,
+            metric=metric,
+            config=config,
+            read_only=read_only,
+            create=create,
+        )
         fields: dict[str, Any] = {
             "path": client.path and str(client.path),
             "collection": client.name,
@@ -90,7 +86,7 @@ class HEIVectorStore(BasePydanticVectorStore):
             "read_only": read_only,
         }
         super().__init__(**fields)
-        self._client = client
+        self._client, self._owns_client = client, owned
 
     @classmethod
     def class_name(cls) -> str:
@@ -109,8 +105,8 @@ class HEIVectorStore(BasePydanticVectorStore):
 
     def storage_context(self, **others: Any) -> StorageContext:
         """This store with its docstore and index store, and any `others`, such as `image_store`."""
-        ours = {"docstore": self.docstore, "index_store": HEIIndexStore(self.client)}
-        return StorageContext.from_defaults(vector_store=self, **ours | others)
+        others = {"docstore": self.docstore, "index_store": HEIIndexStore(self.client)} | others
+        return StorageContext.from_defaults(vector_store=self, **others)
 
     def add(self, nodes: Sequence[BaseNode], **kwargs: Any) -> list[str]:
         """Add all of the nodes or none, replacing any with the same ids. Return the ids.
@@ -219,7 +215,7 @@ class HEIVectorStore(BasePydanticVectorStore):
     @classmethod
     def from_persist_path(cls, persist_path: str | os.PathLike[str], **options: Any) -> Self:
         """Open the file that `persist` saved, or raise a `NotFoundError`. Writes go to the file."""
-        return cls(Path(persist_path).with_suffix(".hei"), **{"create": False} | options)
+        return cls(Path(persist_path).with_suffix(".hei"), create=False, **options)
 
     @classmethod
     def from_persist_dir(
@@ -232,7 +228,8 @@ class HEIVectorStore(BasePydanticVectorStore):
         return cls.from_persist_path(Path(persist_dir, f"{namespace}__vector_store.hei"), **options)
 
     def close(self) -> None:
-        self.client.close()
+        if self._owns_client:
+            self.client.close()
 
     def __enter__(self) -> Self:
         return self

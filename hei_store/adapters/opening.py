@@ -1,0 +1,50 @@
+"""Opening the collection behind either framework's store."""
+
+import os
+from collections.abc import Iterable
+from typing import Any, TypeAlias, cast
+
+from hei_store.collection import Collection
+from hei_store.core.config import DEFAULT_RECALL
+from hei_store.errors import InputError
+from hei_store.model import Embedder
+
+Location: TypeAlias = str | os.PathLike[str] | Collection | None
+_OUR_NAMES = {  # for the arguments of other stores
+    **dict.fromkeys(("persist_directory", "persist_dir", "folder_path", "db_file"), "path"),
+    **dict.fromkeys(("uri", "connection"), "path"),
+    **dict.fromkeys(("collection_name", "chroma_collection", "index_name"), "collection"),
+    "table_name": "collection",
+    **dict.fromkeys(("collection_metadata", "distance_strategy"), "metric"),
+}
+_DEFAULTS = {
+    "name": "default",
+    "recall": DEFAULT_RECALL,
+    "metric": None,
+    "config": None,
+    "read_only": False,
+    "create": True,
+}
+
+
+def refuse_arguments(unknown: Iterable[str], model_argument: str) -> None:
+    """Raise for any of these names, since ignoring a path would give a store in memory."""
+    models = dict.fromkeys(("embedding", "embeddings", "embedding_function"), model_argument)
+    for name in unknown:
+        ours = (_OUR_NAMES | models).get(name)
+        remedy = f" Use {ours}= instead." if ours else ""
+        raise InputError(f"HEIVectorStore has no argument {name!r}.{remedy}")
+
+
+def open_collection(
+    path: Location, embedder: Embedder | None, **settings: Any
+) -> tuple[Collection, bool]:
+    """The collection at `path`, or `path` itself if it is one, and whether it is ours to close."""
+    if not hasattr(path, "upsert"):
+        return Collection(cast(str | None, path), embedder=embedder, **settings), True
+    if settings != _DEFAULTS:
+        raise InputError(f"{path!r} is already open. Give its settings when opening it.")
+    collection = cast(Collection, path)
+    if embedder is not None:
+        collection.use_model(embedder)
+    return collection, False
