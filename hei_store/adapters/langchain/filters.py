@@ -29,7 +29,7 @@ def both(first: DocumentFilter, second: DocumentFilter) -> DocumentFilter:
 def _translated(tree: Filter) -> Filter:
     match tree:
         case And(children) | Or(children):
-            return type(tree)(tuple(map(_translated, children)))  # type: ignore[arg-type,call-arg]
+            return type(tree)(tuple(map(_translated, children)))
         case Not(child):
             return Not(_translated(child))
         case Predicate(accepts):

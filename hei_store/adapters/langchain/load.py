@@ -1,9 +1,11 @@
 """One add: embedded a batch at a time, then written all at once."""
 
+import struct
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
+from itertools import count, islice
 from tempfile import SpooledTemporaryFile
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -63,28 +65,34 @@ class Load:
                 raise InputError(f"There are {self._rows - start} vectors for {len(batch)} texts.")
 
     def take(self, vectors: Iterable[ArrayLike]) -> None:
-        try:
-            for vector in vectors:
-                self._spool.write(self._checked(vector).tobytes())
-                self._rows += 1
-            self._spool.flush()
-        except OSError as error:
-            raise StorageError(
-                f"Cannot keep vectors in a temporary file: {error}. Set TMPDIR, or add fewer."
-            ) from error
-        self._bar.update(self._rows - self._bar.n)
+        packed = map(self._packed, count(self._rows), vectors)
+        while batch := list(islice(packed, self._batch_size)):
+            try:
+                self._spool.write(b"".join(batch))
+                self._spool.flush()
+            except OSError as error:
+                raise StorageError(
+                    f"Cannot keep vectors in a temporary file: {error}. Set TMPDIR, or add fewer."
+                ) from error
+            self._rows += len(batch)
+            self._bar.update(len(batch))
 
-    def _checked(self, values: ArrayLike) -> Array:
-        vector = as_floats(values, f"Row {self._rows}")
+    def _packed(self, row: int, values: Any) -> bytes:
+        """One vector as float32."""
+        if isinstance(values, list) and self._dimension:
+            # Models give lists, which `struct` reads three times as fast as NumPy does.
+            with suppress(struct.error, OverflowError):  # the checks below name the fault
+                return struct.pack(f"{self._dimension}f", *values)
+        vector = as_floats(values, f"Row {row}")
         if vector.ndim != 1 or not vector.size:
-            raise InputError(f"Row {self._rows} must be one vector, not of shape {vector.shape}.")
+            raise InputError(f"Row {row} must be one vector, not of shape {vector.shape}.")
         self._dimension = self._dimension or len(vector)
         if len(vector) != self._dimension:
             raise MismatchError(
-                f"Row {self._rows} has {len(vector)} dimensions; the other rows of collection"
+                f"Row {row} has {len(vector)} dimensions; the other rows of collection"
                 f" {self._collection.name!r} have {self._dimension}. Use one model for them all."
             )
-        return vector
+        return vector.tobytes()
 
     def commit(self) -> list[str]:
         """Write every record or none, and return their ids."""

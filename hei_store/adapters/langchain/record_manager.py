@@ -79,11 +79,12 @@ class HEIRecordManager(RecordManager):
             self._run, self._reached = run, {}
         moved = []
         for record in records:
-            if record.source is not None and record.position is not None:
-                previous = self._reached.get(record.source)
-                if previous is not None and record.position <= previous:
-                    moved.append(record := replace(record, position=previous + 1))
-                self._reached[record.source] = record.position
+            source, position = record.source, record.position
+            if source is not None and position is not None:
+                if source in self._reached and position <= self._reached[source]:
+                    position = self._reached[source] + 1
+                    moved.append(replace(record, position=position))
+                self._reached[source] = position
         if moved:
             self._collection.put(moved)
 

@@ -30,7 +30,7 @@ class HEITranslator(Visitor):
         self.base_filter = base_filter
 
     def visit_structured_query(self, structured_query: StructuredQuery) -> tuple[str, Any]:
-        asked = structured_query.filter and structured_query.filter.accept(self)
+        asked = structured_query.filter.accept(self) if structured_query.filter else None
         combined = both(self.base_filter, asked)
         return structured_query.query, {} if combined is None else {"filter": combined}
 
