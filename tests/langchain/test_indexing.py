@@ -53,6 +53,16 @@ async def test_each_cleanup_mode_works_across_a_reopen(model, path, cleanup, awa
     assert list(path.parent.iterdir()) == [path]
 
 
+@pytest.mark.parametrize(("cleanup", "embedded"), [("scoped_full", 0), ("incremental", 1)])
+def test_only_incremental_cleanup_embeds_again_a_source_that_spans_batches(
+    store, cleanup, embedded
+):
+    for _ in range(2):
+        result = sync(store, "a1", "a2", "a3", cleanup=cleanup, batch_size=2)
+    assert result["num_added"] == embedded
+    assert contents(store) == ["a1", "a2", "a3"]
+
+
 def test_cleanup_goes_on_past_one_page(store):
     sync(store, *(f"a{n}" for n in range(7)), batch_size=3)
     assert sync(store, "a0", cleanup_batch_size=2)["num_deleted"] == 6

@@ -134,6 +134,22 @@ def test_a_store_without_a_model_searches_by_vector_and_keyword():
             store.similarity_search("east")
 
 
+def test_a_second_process_compiles_nothing(path):
+    program = f"""
+from langchain_core.embeddings import DeterministicFakeEmbedding
+from numba.core.event import install_recorder
+from hei_store import HEIVectorStore
+with install_recorder("numba:compile") as compiled:
+    model = DeterministicFakeEmbedding(size=8)
+    with HEIVectorStore.from_texts(["one", "two"], model, path={str(path)!r}) as store:
+        for search_type in ("similarity", "mmr", "hybrid"):
+            assert store.as_retriever(search_type=search_type).invoke("one")
+print(len(compiled.buffer))
+"""
+    subprocess.check_output([sys.executable, "-c", program])
+    assert int(subprocess.check_output([sys.executable, "-c", program])) == 0
+
+
 def test_imports_load_only_what_is_used():
     program = """
 import sys
@@ -143,6 +159,6 @@ assert not (loaded := sys.modules.keys() & {"langchain_core", *heavy}), loaded
 from hei_store import HEIVectorStore
 from hei_store.adapters.langchain import LocalEmbeddings
 HEIVectorStore(LocalEmbeddings()).as_retriever()
-assert not (loaded := sys.modules.keys() & heavy - {"pandas"}), loaded
+assert not (loaded := sys.modules.keys() & heavy), loaded
 """
     subprocess.run([sys.executable, "-c", program], check=True)
