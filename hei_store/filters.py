@@ -6,7 +6,7 @@ is its midnight, and a time without a zone is UTC.
 """
 
 import operator
-from collections.abc import Callable, Hashable, Iterable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass
 from datetime import UTC, date, datetime, time
 from enum import Enum
@@ -59,7 +59,7 @@ class Not:
 
 @dataclass(frozen=True)
 class Predicate:
-    """Any Python test of a record. Every search that uses one reads every record."""
+    """Any Python test of a record. It is slow: a search reads every record that it must judge."""
 
     accepts: Callable[[Record], bool]
 
@@ -114,7 +114,9 @@ def value_at(metadata: Any, path: tuple[str, ...]) -> Any:
 
 def field_of(key: str | Field) -> Field:
     """The field that a key of the dict syntax names."""
-    if isinstance(key, Attribute | tuple):
+    if isinstance(key, Attribute):
+        return key
+    if isinstance(key, tuple) and key and all(isinstance(part, str) for part in key):
         return key
     if not isinstance(key, str):
         raise InputError(f"A metadata key must be a string, not {key!r}.")
@@ -155,7 +157,7 @@ def where(field: Field, name: str, operand: Any) -> Filter:
 
 
 def _operands(name: str, values: Any) -> frozenset[Hashable]:
-    if isinstance(values, str | bytes | Mapping) or not isinstance(values, Iterable):
+    if isinstance(values, str | bytes | Mapping) or not np.iterable(values):
         raise InputError(f"{name} needs a list, not {values!r}.")
     return frozenset(item for item in map(canonical, values) if item == item)
 
@@ -179,7 +181,7 @@ def _on_field(field: Field, spec: Any, depth: int) -> Filter:
     )
 
 
-def _entry(key: str, spec: Any, depth: int) -> Filter:
+def _entry(key: str | Field, spec: Any, depth: int) -> Filter:
     if key in ("$and", "$or"):
         if not isinstance(spec, list | tuple):
             raise InputError(f"{key} needs a list of filters, not {spec!r}.")
@@ -188,7 +190,7 @@ def _entry(key: str, spec: Any, depth: int) -> Filter:
     if key == "$not":
         return Not(_parse(spec, depth + 1))
     field = field_of(key)
-    if isinstance(field, tuple) and key.startswith("$"):
+    if isinstance(field, tuple) and isinstance(key, str) and key.startswith("$"):
         raise InputError(f"Unknown filter operator {key!r}. Filters combine by $and, $or and $not.")
     return _on_field(field, spec, depth)
 

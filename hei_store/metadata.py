@@ -92,6 +92,13 @@ def dumps(metadata: Mapping[str, Any] | None) -> str:
     return _encode(_to_json(metadata, (), 0)) if metadata else EMPTY
 
 
+def loads_all(texts: list[str]) -> list[dict[str, Any]]:
+    """`loads` for many records, in one call of the parser."""
+    parsed: list[Any] = loads(f'{{"all":[{",".join(texts)}]}}')["all"]
+    sound = len(parsed) == len(texts) and {dict}.issuperset(map(type, parsed))
+    return parsed if sound else list(map(loads, texts))
+
+
 def loads(text: str) -> dict[str, Any]:
     try:
         return {**(_decode_tagged if _TAG in text else _decode_plain)(text)[0]}

@@ -1,6 +1,7 @@
 """BM25 over posting lists in which a slot repeats once for each time that its word occurs."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -9,7 +10,15 @@ from hei_store.core.arrays import Array
 from hei_store.core.jit import f32, has, kernel, u64
 from hei_store.core.postings import Postings
 
-K1, B = 1.5, 0.75
+K1, B = 1.2, 0.75
+
+
+class Statistics(NamedTuple):
+    """What BM25 knows of the live rows. Each part adds up over shards."""
+
+    rows: int
+    words: int  # in all of those rows
+    holders: Array  # uint64: how many rows have each word of the query
 
 
 @kernel
@@ -42,22 +51,21 @@ def _add_scores(
                 occurrences = f32(0)
 
 
-def scores_of(
-    keys: Array,
-    parts: Sequence[Postings],
-    lengths: Array,
-    mean_length: float,
-    live: Array,
-    rows: int,
-) -> Array:
-    """Every slot's score for the words in `keys`. Statistics count the `rows` live slots alone."""
-    spans = [part.spans(keys) for part in parts]
-    counts, scores = np.zeros(len(keys), np.uint64), np.zeros(len(lengths), np.float32)
-    for part, (starts, stops) in zip(parts, spans, strict=True):
-        _count_rows(part.slots, starts, stops, live, counts)
-    weights = ((K1 + 1) * np.log((rows + 1) / (counts + 0.5))).astype(np.float32)
-    for part, span in zip(parts, spans, strict=True):
-        _add_scores(part.slots, span, weights, lengths, mean_length, scores)
+def holders(keys: Array, parts: Sequence[Postings], live: Array) -> Array:
+    """How many of the slots in the `live` bitmap have each of the words in `keys`."""
+    counts = np.zeros(len(keys), np.uint64)
+    for part in parts:
+        _count_rows(part.slots, *part.spans(keys), live, counts)
+    return counts
+
+
+def scores_of(keys: Array, parts: Sequence[Postings], lengths: Array, known: Statistics) -> Array:
+    """Every slot's score for the words in `keys`, with Lucene's never-negative weights."""
+    weights = ((K1 + 1) * np.log((known.rows + 1) / (known.holders + 0.5))).astype(np.float32)
+    mean_length = max(known.words, 1) / max(known.rows, 1)
+    scores = np.zeros(len(lengths), np.float32)
+    for part in parts:
+        _add_scores(part.slots, part.spans(keys), weights, lengths, mean_length, scores)
     return scores
 
 

@@ -6,7 +6,7 @@ numbers, by lookup or bisection where it can, and so slots.
 
 from bisect import bisect_left, bisect_right
 from collections import defaultdict
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import chain
@@ -14,11 +14,20 @@ from typing import Any
 
 import numpy as np
 
-from hei_store.core.arrays import Array
-from hei_store.filters import COMPARISONS, MISSING, Condition, canonical, scale_of
+from hei_store.core.arrays import Array, unpack
+from hei_store.filters import COMPARISONS, MISSING, Condition, canonical, scale_of, value_at
 
 ABSENT = 0  # the number of `MISSING`
+_CANONICAL = frozenset({str, int, float, bool, type(None), type(MISSING)})
 _UNSORTED = 256  # new values that ranges test one by one, before all are sorted again
+
+
+def values_at(metadatas: Sequence[dict[str, Any]], path: tuple[str, ...]) -> list[Any]:
+    """`value_at` for many records, without a call for each in the usual case."""
+    if len(path) == 1:
+        (key,) = path
+        return [metadata.get(key, MISSING) for metadata in metadatas]
+    return [value_at(metadata, path) for metadata in metadatas]
 
 
 class Values:
@@ -33,16 +42,21 @@ class Values:
     def __len__(self) -> int:
         return len(self._values)
 
-    def number(self, value: Any) -> int:
-        key = canonical(value)
-        number = self._numbers.get(key)
-        if number is None:
-            number = len(self._values)
-            self._values.append(key)
-            for element in key if isinstance(key, tuple) else ():
-                self._lists_with[element].append(number)
-            self._numbers[key] = number
-        return number
+    def __getitem__(self, number: int) -> Any:
+        return self._values[number]
+
+    def numbers_of(self, values: list[Any]) -> Array:
+        """Each value's number, which is a new one if the value is."""
+        keys = values if _CANONICAL.issuperset(map(type, values)) else list(map(canonical, values))
+        new = [key for key in dict.fromkeys(keys) if key not in self._numbers]
+        first = len(self._values)
+        self._values += new
+        if keys is not values:
+            for number, key in enumerate(new, first):
+                for element in key if isinstance(key, tuple) else ():
+                    self._lists_with[element].append(number)
+        self._numbers.update(zip(new, range(first, len(self)), strict=True))
+        return np.fromiter(map(self._numbers.__getitem__, keys), np.int32, len(keys))
 
     def passing(self, condition: Condition) -> Array | list[int]:
         """The numbers of the values that meet a condition."""
@@ -84,14 +98,39 @@ class Values:
 
 @dataclass(frozen=True, eq=False)
 class Groups:
-    """The slots, dead ones included, divided into groups."""
+    """The slots, dead ones included, divided by a field's value. One without a value is alone."""
 
-    labels: Array  # each slot's group
+    values: Values
+    labels: Array  # each slot's group: its value's number, or from `first_alone` on its own
+    first_alone: int
+
+    def value(self, slot: int) -> Hashable:
+        """What the slot's group has in common, or None if it is alone."""
+        label = int(self.labels[slot])
+        return self.values[label] if label < self.first_alone else None
 
     @cached_property
-    def order(self) -> Array:
-        """All slots, group by group."""
-        return np.argsort(self.labels, kind="stable").astype(np.uint32)
+    def _lists(self) -> tuple[Array, Array]:
+        """All slots, group by group, and where each group's begin."""
+        order = np.argsort(self.labels, kind="stable").astype(np.uint32)
+        return order, np.concatenate([[0], np.cumsum(np.bincount(self.labels))])
+
+    def members(self, labels: Array, among: Array) -> Array:
+        """The slots of these groups that are in the bitmap `among`, group by group."""
+        order, edges = self._lists
+        starts, sizes = edges[labels], edges[labels + 1] - edges[labels]
+        slots = order[np.arange(sizes.sum()) + np.repeat(starts + sizes - sizes.cumsum(), sizes)]
+        return slots[holds(among, slots)]
+
+    def every_member(self, among: Array) -> Array:
+        """The slots of the bitmap `among`, group by group."""
+        order, _ = self._lists
+        return order[unpack(among, len(order))[order]]
+
+
+def holds(bitmap: Array, slots: Array) -> Array:
+    """Whether the bitmap has each of the slots."""
+    return (bitmap.view(np.uint8)[slots >> 3] >> (slots & 7) & 1).astype(bool)
 
 
 @dataclass(frozen=True, eq=False)
@@ -101,9 +140,10 @@ class Column:
 
     @cached_property
     def groups(self) -> Groups:
-        """Slots with the same value share a group. One without a value is a group of its own."""
-        alone = self.mask(Condition((), "in", frozenset([None])))
-        return Groups(np.where(alone, len(self.values) + np.cumsum(alone) - 1, self.numbers))
+        alone, first = self.mask(Condition((), "in", frozenset([None]))), len(self.values)
+        labels = self.numbers.copy()
+        labels[alone] = np.arange(first, first + np.count_nonzero(alone))
+        return Groups(self.values, labels, first)
 
     def mask(self, condition: Condition) -> Array:
         """Which slots meet the condition; dead ones may."""

@@ -1,32 +1,38 @@
 """One transaction's view of a collection: the rows that pass a filter, and rows ranked."""
 
+from collections.abc import Callable, Hashable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from functools import reduce
 from sqlite3 import Connection
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from hei_store.core import bm25, vectors
-from hei_store.core.arrays import Array, bitmap_of, pack
+from hei_store.core.arrays import Array, bitmap_of, pack, unpack
 from hei_store.core.snapshot import Allowed
 from hei_store.filters import And, Attribute, Condition, Field, Filter, Not, Or, Predicate
 from hei_store.indexing import words
-from hei_store.indexing.columns import Groups
-from hei_store.indexing.state import State
+from hei_store.indexing.columns import Groups, holds
+from hei_store.indexing.state import PAGE, State
 from hei_store.records import Hit, Record
 from hei_store.storage import rows
 from hei_store.storage.rows import Row
 
 
 class Found(NamedTuple):
-    """A ranked row, not yet decoded."""
+    """A ranked row, not yet decoded. All but its slot means the same in any process."""
 
     slot: int
     score: float
     row: Row
     vector: Array
+    group: Hashable = None  # in a search by groups, the value that its group shares, if any
+
+    @property
+    def identity(self) -> Hashable:
+        """Equal for the rows that a search may return only one of."""
+        return self.row[1] if self.group is None else (self.group,)
 
     def hit(self) -> Hit:
         return Hit(*rows.record_fields(self.row, self.vector), self.score)
@@ -41,31 +47,44 @@ class Reader:
     def allowed(self, tree: Filter | None) -> Allowed:
         """The live slots that pass a filter."""
         live = self.state.snapshot.live
-        return live if tree is None else Allowed.of(self._bitmap(tree) & live.bitmap)
+        return live if tree is None else Allowed.of(self._passing(tree, live.bitmap))
 
-    def _bitmap(self, tree: Filter) -> Array:
-        state, live = self.state, self.state.snapshot.live.bitmap
+    def _passing(self, tree: Filter, among: Array) -> Array:
+        """The slots of a bitmap that pass. A function sees only those that its siblings leave."""
+        state = self.state
         match tree:
             case And(children):
-                return reduce(np.bitwise_and, map(self._bitmap, children), live)
+                for child in sorted(children, key=lambda child: isinstance(child, Predicate)):
+                    among = self._passing(child, among)
+                return among
             case Or(children):
-                return reduce(np.bitwise_or, map(self._bitmap, children), np.zeros_like(live))
+                failing = among
+                for child in children:
+                    failing = failing ^ self._passing(child, failing)
+                return among ^ failing
             case Not(child):
-                return ~self._bitmap(child)
+                return among ^ self._passing(child, among)
             case Predicate(accepts):
-                mask = np.zeros(state.snapshot.size, bool)
-                for slots, page in state.pages(self.sql, "whole"):
-                    records = rows.records_of(page, state.header.dimension)
-                    mask[slots] = [bool(accepts(record)) for record in records]
-                return pack(mask)
+                return self._accepted(accepts, among)
             case Condition(Attribute() as key, "in", wanted) if None not in wanted:
                 names = [name for name in wanted if isinstance(name, str) and _is_unicode(name)]
                 found = rows.numbers_where(
                     self.sql, state.header, "id" if key is Attribute.ID else "source", names
                 )
-                return bitmap_of(state.layout.slots(np.array(found, np.int64)), state.snapshot.size)
+                slots = state.layout.slots(np.array(found, np.int64))
+                return among & bitmap_of(slots, state.snapshot.size)
         with self.lock:
-            return pack(state.column(self.sql, tree.field).mask(tree))
+            return among & pack(state.column(self.sql, tree.field).mask(tree))
+
+    def _accepted(self, accepts: Callable[[Record], bool], among: Array) -> Array:
+        state = self.state
+        mask = unpack(among, state.snapshot.size)
+        asked = np.flatnonzero(mask)
+        for start in range(0, len(asked), PAGE):
+            slots = asked[start : start + PAGE]
+            records = rows.records_of(state.fetch(self.sql, slots), state.header.dimension)
+            mask[slots] = [bool(accepts(record)) for record in records]
+        return pack(mask)
 
     def groups(self, key: Field) -> Groups:
         with self.lock:
@@ -95,14 +114,19 @@ class Reader:
                 ranked = sorted(ranked, key=lambda found: -found.score)[:k]
         return ranked
 
-    def keyword_scores(self, text: str) -> Array:
-        """Every slot's BM25 score. All of `text` is words; none of it is syntax."""
+    def word_statistics(self, keys: Array) -> bm25.Statistics:
+        """How common the words of `words.question_keys` are, whatever the filter."""
         with self.lock:
-            index, mean_length = self.state.keyword_index(self.sql)
-        keys = words.keys_of(words.words_of(text))
-        return bm25.scores_of(
-            keys, index.parts, index.lengths, mean_length, *self.state.snapshot.live
-        )
+            index, total = self.state.keyword_index(self.sql)
+        live = self.state.snapshot.live
+        return bm25.Statistics(live.size, total, bm25.holders(keys, index.parts, live.bitmap))
+
+    def keyword_scores(self, question: str, known: bm25.Statistics | None = None) -> Array:
+        """Every slot's BM25 score, by this collection's own statistics unless others are given."""
+        keys = words.question_keys(question)
+        with self.lock:
+            index, _ = self.state.keyword_index(self.sql)
+        return bm25.scores_of(keys, index.parts, index.lengths, known or self.word_statistics(keys))
 
     def best_scored(self, scores: Array, k: int, allowed: Allowed) -> list[Found]:
         """Up to `k` allowed rows with the highest positive `keyword_scores`."""
@@ -123,7 +147,7 @@ class Reader:
         state = self.state
         numbers = rows.neighbours(self.sql, state.header, found.row, reach)
         slots = state.layout.slots(np.sort(numbers))
-        slots = slots[(allowed.bitmap[slots >> 6] >> (slots & 63).astype(np.uint64) & 1) == 1]
+        slots = slots[holds(allowed.bitmap, slots)]
         by_number = {row[0]: row for row in state.fetch(self.sql, slots)}
         in_order = [by_number[number] for number in numbers if number in by_number]
         return tuple(rows.records_of(in_order, state.header.dimension))

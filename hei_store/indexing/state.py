@@ -15,9 +15,9 @@ from hei_store.core.generation import Generation
 from hei_store.core.postings import Postings
 from hei_store.core.snapshot import Allowed, Snapshot
 from hei_store.errors import DamagedIndexError
-from hei_store.filters import MISSING, Attribute, Field, value_at
+from hei_store.filters import MISSING, Attribute, Field
 from hei_store.indexing import stored, words
-from hei_store.indexing.columns import Column, Values
+from hei_store.indexing.columns import Column, Values, values_at
 from hei_store.indexing.stored import Layout
 from hei_store.indexing.words import Words
 from hei_store.storage import rows
@@ -41,7 +41,7 @@ class State:
     from_file: bool  # False if the slots are this process's own, derived from the records alone
     columns: dict[Field, Column] = field(default_factory=dict)
     words: Words | None = None
-    mean_length: float | None = None  # of the live texts, in words
+    live_words: int | None = None  # the length of all the live texts
 
     @classmethod
     def load(cls, sql: Connection, header: Header, trust_file: bool = True) -> Self:
@@ -85,7 +85,7 @@ class State:
             snapshot=snapshot,
             room=room,
             columns=dict(self.columns),
-            mean_length=None,
+            live_words=None,
         )
 
     def _live(self, sql: Connection, header: Header, size: int) -> Allowed:
@@ -137,12 +137,11 @@ class State:
                 for slots, page in self.pages(
                     sql, "id" if key is Attribute.ID else "source", known
                 ):
-                    numbers[slots] = [values.number(MISSING if v is None else v) for _, v in page]
+                    numbers[slots] = values.numbers_of([MISSING if v is None else v for _, v in page])
             else:
                 for slots, page in self.pages(sql, "metadata", known):
-                    numbers[slots] = [
-                        values.number(value_at(metadata.loads(v), key)) for _, v in page
-                    ]
+                    metadatas = metadata.loads_all([text for _, text in page])
+                    numbers[slots] = values.numbers_of(values_at(metadatas, key))
             column = self.columns[key] = Column(values, numbers)
         return column
 
@@ -150,8 +149,8 @@ class State:
         pages = self.pages(sql, "text", start)
         return postings.merge(*(words.invert([t for _, t in page], slots) for slots, page in pages))
 
-    def keyword_index(self, sql: Connection) -> tuple[Words, float]:
-        """The keyword index, and the mean length of the live texts."""
+    def keyword_index(self, sql: Connection) -> tuple[Words, int]:
+        """The keyword index, and the number of words in the live texts."""
         index, snapshot = self.words, self.snapshot
         if index is None:
             index = Words()
@@ -162,7 +161,7 @@ class State:
         if len(index.lengths) < snapshot.size:
             index = index.extended(self.invert_words(sql, len(index.lengths)), snapshot.size)
         self.words = index
-        if self.mean_length is None:
-            total = (index.lengths * unpack(snapshot.live.bitmap, snapshot.size)).sum()
-            self.mean_length = max(float(total), 1.0) / max(snapshot.live.size, 1)
-        return index, self.mean_length
+        if self.live_words is None:
+            live = unpack(snapshot.live.bitmap, snapshot.size)
+            self.live_words = int((index.lengths * live).sum())
+        return index, self.live_words

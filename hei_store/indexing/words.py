@@ -1,6 +1,7 @@
 """The keyword index: text to words, and words to posting lists.
 
-What `words_of` does is part of the file format. So it stems by Porter's frozen rules.
+What `words_of` and `keys_of` do is part of the file format, so they stem by Porter's frozen rules.
+Every word is indexed: which ones a question leaves out is free to change.
 """
 
 import hashlib
@@ -24,20 +25,42 @@ _UNSPACED = (
 )
 _INDIC = "\u0900-\u0963\u0966-\u0dff"  # their vowel signs are not letters to `\w`
 _WORD = re.compile(rf"([{_UNSPACED}]+)|((?:[^\W_{_UNSPACED}]|[{_INDIC}])+)")
-# Accents, Hebrew and Arabic vowel points, soft hyphens and joiners.
-_IGNORED = re.compile("[\u0300-\u036f\u0591-\u05bd\u05c1\u05c2\u064b-\u0655\u00ad\u200c\u200d]")
+# Accents, Hebrew and Arabic vowel points, soft hyphens, joiners and variation selectors.
+_IGNORED = re.compile(
+    "[\u0300-\u036f\u0591-\u05bd\u05c1\u05c2\u0640\u064b-\u0655\u00ad\u200c\u200d\ufe00-\ufe0f]"
+)
 _UNACCENTED = str.maketrans({"ø": "o", "ł": "l", "đ": "d", "ı": "i", "æ": "ae", "œ": "oe"})  # noqa: RUF001
 _ASCII = str.maketrans({c: chr(c).lower() if chr(c).isalnum() else " " for c in range(128)})
+_JOINT = re.compile("[-./:_\u2010-\u2013]")
+_BY_DIGIT = re.compile(rf"{_JOINT.pattern}(?:[0-9]|(?<=[0-9].)[a-z])")
+_COMPOUND = re.compile(rf"(?<![a-z0-9])[a-z0-9]++(?:{_JOINT.pattern}[a-z0-9]++)++")
+_CAPITALS = re.compile(r"\b[A-Z]{2,}\b|(?<=\w )A\b")
+_COMMON = frozenset(
+    """a about after all also am an and any are as at be because been before being between both but
+    by can could d did do does doing during each for from had has have having he her here hers him
+    his how i if in into is it its just ll m me my no nor not of on or other our ours re s shall she
+    should so some such t than that the their theirs them then there these they this those through
+    to too until us ve very was we were what when where which while who whom whose why will with
+    would you your yours""".split()  # noqa: SIM905
+)
 
 
 def words_of(text: str) -> list[str]:
-    """Words without case or accents. Unspaced scripts give each character and each pair."""
+    """Words without case or accents. Unspaced scripts give each character and each pair.
+
+    A code with a digit in it, such as XJ-44/B or 10.0.1.7, gives its parts and then all as one.
+    """
     if text.isascii():
-        return text.translate(_ASCII).split()
-    folded = _IGNORED.sub("", unicodedata.normalize("NFKD", text).casefold()).translate(_UNACCENTED)
-    words = []
-    for run, word in _WORD.findall(unicodedata.normalize("NFC", folded)):
-        words += [*run, *map(str.__add__, run, run[1:])] if run else [word]
+        folded, words = text.lower(), text.translate(_ASCII).split()
+    else:
+        folded = unicodedata.normalize("NFKD", text.replace("™", " ")).casefold()
+        folded, words = _IGNORED.sub("", folded).translate(_UNACCENTED), []
+        for run, word in _WORD.findall(unicodedata.normalize("NFC", folded)):
+            words += [*run, *map(str.__add__, run, run[1:])] if run else [word]
+    if _BY_DIGIT.search(folded):  # most texts have no code, and this is the quicker search
+        words += [
+            _JOINT.sub("", code) for code in _COMPOUND.findall(folded) if _BY_DIGIT.search(code)
+        ]
     return words
 
 
@@ -49,6 +72,17 @@ def keys_of(words: list[str]) -> Array:
         for word, stem in zip(words, stems, strict=True)
     )
     return np.frombuffer(bytearray().join(digests), "<u8")
+
+
+def question_keys(question: str) -> Array:
+    """The distinct keys to search for, in ascending order.
+
+    Common English words are left out, unless they are all there is or are written in capitals, as
+    in "WHO" and "vitamin A". That ranks better, and spares walking the longest lists.
+    """
+    words = words_of(question)
+    common = _COMMON.difference(map(str.lower, _CAPITALS.findall(question)))
+    return np.unique(keys_of([word for word in words if word not in common] or words))
 
 
 def invert(texts: Sequence[str | None], slots: Array) -> Postings:

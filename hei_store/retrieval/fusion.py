@@ -1,31 +1,41 @@
 """Joining a dense and a keyword ranking into one, with scores from 0 to 1."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable
 
 from hei_store.indexing.reader import Found
-from hei_store.retrieval.request import Fusion
+from hei_store.retrieval.request import Request
 
-DEPTH = 50  # the least that is taken from each ranking, unless `fetch_k` says otherwise
-_RANK_OFFSET = 10  # keeps the first few ranks from outweighing agreement between the rankings
+# Less than the customary 60, which lets agreement far down both rankings bury the top of either.
+_RANK_OFFSET = 10
 
 
-def _merits(ranking: list[Found], fusion: Fusion) -> list[float]:
-    if fusion == "rrf":
-        return [_RANK_OFFSET / (_RANK_OFFSET + rank) for rank in range(len(ranking))]
-    top, bottom = ranking[0].score, ranking[-1].score
+def _by_rank(ranking: list[Found]) -> list[float]:
+    return [_RANK_OFFSET / (_RANK_OFFSET + rank) for rank in range(len(ranking))]
+
+
+def _by_score(ranking: list[Found], floor: float | None) -> list[float]:
+    """Scale the scores so that the best is 1, and `floor`, or else the worst, is 0."""
+    if not ranking:
+        return []
+    top, bottom = ranking[0].score, ranking[-1].score if floor is None else floor
     return [(found.score - bottom) / (top - bottom) if top > bottom else 1.0 for found in ranking]
 
 
-def fuse(
-    weighted: list[tuple[float, list[Found]]], fusion: Fusion, identity: Callable[[Found], Hashable]
-) -> list[Found]:
-    """Add up weighted merits by `identity`. The row that earned the most stands for each."""
-    shares: dict[Hashable, list[tuple[float, Found]]] = {}
-    for weight, ranking in weighted:
-        for found, merit in zip(ranking, _merits(ranking, fusion) if ranking else (), strict=True):
-            shares.setdefault(identity(found), []).append((weight * merit, found))
-    fused = (
-        max(earned, key=lambda share: share[0])[1]._replace(score=sum(s for s, _ in earned))
-        for earned in shares.values()
-    )
-    return sorted(fused, key=lambda found: -found.score)
+def fuse(request: Request, dense: list[Found], keyword: list[Found]) -> list[Found]:
+    """Add up each row's or group's weighted merits. The row that earned more stands for a group."""
+    if request.fusion == "rrf":
+        merits = _by_rank(dense), _by_rank(keyword)
+    else:
+        # A short keyword ranking lists every match, so its worst still beats the rows it lacks.
+        floor = 0.0 if len(keyword) < request.depth else None
+        merits = _by_score(dense, None), _by_score(keyword, floor)
+    earned: dict[Hashable, tuple[float, Found]] = {
+        found.identity: (request.alpha * merit, found)
+        for found, merit in zip(dense, merits[0], strict=True)
+    }
+    for found, merit in zip(keyword, merits[1], strict=True):
+        share = (1 - request.alpha) * merit
+        other, rival = earned.get(found.identity, (0.0, found))
+        earned[found.identity] = share + other, found if share > other else rival
+    best = sorted(earned.values(), key=lambda pair: -pair[0])[: request.pool]
+    return [found._replace(score=float(score)) for score, found in best]

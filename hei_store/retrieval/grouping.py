@@ -1,19 +1,27 @@
 """The best chunk of each document."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable, Iterable
 
 import numpy as np
 
-from hei_store.core.arrays import pack
+from hei_store.core.arrays import bitmap_of
 from hei_store.core.snapshot import Allowed
 from hei_store.indexing.columns import Groups
 from hei_store.indexing.reader import Found
 
-Ranker = Callable[[int, Allowed], list[Found]]
+Ranker = Callable[[int, Allowed], list[Found]]  # gives up to so many of these rows, best first
 
 
-def group_of(found: Found, groups: Groups) -> int:
-    return int(groups.labels[found.slot])
+def best_distinct(found: Iterable[Found], k: int) -> list[Found]:
+    """The `k` best, with no row or group twice. Ties keep their order."""
+    best: dict[Hashable, Found] = {}
+    for item in sorted(found, key=lambda item: -item.score):
+        best.setdefault(item.identity, item)
+    return list(best.values())[:k]
+
+
+def labelled(ranking: list[Found], groups: Groups) -> list[Found]:
+    return [Found(*found[:-1], groups.value(found.slot)) for found in ranking]
 
 
 def best_of_each(rank: Ranker, groups: Groups, k: int, allowed: Allowed) -> list[Found]:
@@ -21,13 +29,13 @@ def best_of_each(rank: Ranker, groups: Groups, k: int, allowed: Allowed) -> list
 
     Each round leaves out the groups already found, so one huge document cannot crowd out the rest.
     """
-    best: dict[int, Found] = {}
+    best: list[Found] = []
     while True:
         depth = 2 * (k - len(best)) + 8
-        ranking = rank(depth, allowed)
-        for found in ranking:
-            best.setdefault(group_of(found, groups), found)
-        if len(best) >= k or len(ranking) < depth:
-            return sorted(best.values(), key=lambda found: -found.score)[:k]
-        taken = pack(np.isin(groups.labels, list(best)))
-        allowed = Allowed.of(allowed.bitmap & ~taken)
+        ranking = labelled(rank(depth, allowed), groups)
+        best = best_distinct([*best, *ranking], k)
+        if len(best) == k or len(ranking) < depth:
+            return best
+        labels = np.unique(groups.labels[[found.slot for found in ranking]])
+        taken = bitmap_of(groups.members(labels, allowed.bitmap), len(groups.labels))
+        allowed = Allowed.of(allowed.bitmap ^ taken)

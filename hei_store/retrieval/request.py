@@ -12,11 +12,12 @@ from hei_store.core.arrays import Array
 from hei_store.core.config import Metric, one_of, whole_number
 from hei_store.core.vectors import as_floats, as_matrix, as_query
 from hei_store.errors import InputError
-from hei_store.filters import Field, Filter
+from hei_store.filters import Attribute, Field, Filter, field_of
 
 Mode = Literal["dense", "keyword", "hybrid", "maxsim"]
-Fusion = Literal["rrf", "weighted"]
+Fusion = Literal["weighted", "rrf"]
 Reranker: TypeAlias = Callable[[str, list[str]], Sequence[float]]  # scores passages for a question
+_FUSION_DEPTH = 50
 _MODES, _FUSIONS = get_args(Mode), get_args(Fusion)
 
 
@@ -32,7 +33,7 @@ class Options(TypedDict, total=False):
     defines by the sum of each vector's best match. A document's hit is its closest chunk.
     """
     fusion: Fusion
-    """How hybrid search joins its two rankings: by reciprocal rank, or by scaled score."""
+    """How hybrid search joins its two rankings: by scaled score (the default) or by rank."""
     alpha: float
     """The weight of the dense ranking in hybrid search; the keyword ranking has the rest."""
     mmr: float | None
@@ -51,13 +52,15 @@ class Options(TypedDict, total=False):
 
 @dataclass(slots=True)
 class Request:
+    """A search's arguments and `Options`. A malformed one is an `InputError`."""
+
     vector: Array | None
     k: int
     filter: Filter | None
     recall: float
     text: str | None = None
     mode: Mode | None = None
-    fusion: Fusion = "rrf"
+    fusion: Fusion = "weighted"
     alpha: float = 0.5
     mmr: float | None = None
     min_score: float | None = None
@@ -80,8 +83,12 @@ class Request:
         one_of("fusion", self.fusion, _FUSIONS)
         if self.vector is None and self.mode != "keyword":
             raise InputError(f"A {self.mode} search needs a query vector.")
-        if self.text is None and (self.rerank or self.mode in ("keyword", "hybrid")):
-            raise InputError(f"A {'reranked' if self.rerank else self.mode} search needs text.")
+        if self.text is None and self.mode in ("keyword", "hybrid"):
+            raise InputError(f"A {self.mode} search needs the question, as text=.")
+        if self.text is None and self.rerank is not None:
+            raise InputError("A reranked search needs the question, as text=.")
+        if self.group_by is not None:
+            _check_group_by(self.group_by)
         if self.rerank is not None and not callable(self.rerank):
             raise InputError("rerank must be a function of a question and a list of passages.")
         _check_share("alpha", self.alpha)
@@ -99,6 +106,19 @@ class Request:
             return self.k
         return self.fetch_k or max(20, 4 * self.k)
 
+    @property
+    def depth(self) -> int:
+        """How many rows each ranking gives."""
+        if self.mode != "hybrid":
+            return self.pool
+        return self.fetch_k or max(_FUSION_DEPTH, self.pool)
+
+    @property
+    def grouped_by(self) -> Field | None:
+        if self.group_by is None:
+            return Attribute.SOURCE if self.mode == "maxsim" else None
+        return field_of(self.group_by)
+
 
 def checked_query(vector: ArrayLike | None, metric: Metric, options: Options) -> Array | None:
     """One vector, or for MaxSim a matrix of them."""
@@ -115,6 +135,11 @@ def check_names(options: Options) -> None:
         raise InputError(
             f"Unknown search option {name!r}. Use {', '.join(Options.__annotations__)}."
         )
+
+
+def _check_group_by(key: str | Field) -> None:
+    if isinstance(field_of(key), tuple) and isinstance(key, str) and key.startswith("$"):
+        raise InputError(f'Cannot group by {key!r}. Use a metadata key, or "$source".')
 
 
 def _is_real(value: object) -> bool:

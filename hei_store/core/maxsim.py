@@ -45,7 +45,10 @@ def _bound(
 
 
 def bounds(frame: Frame, codes: Codes, queries: Array, slots: Array, spread: float) -> Bounds:
-    """Bound each query vector's score at each uint32 slot; with certainty if `spread` is 1."""
+    """Bound each query vector's score at each uint32 slot.
+
+    `spread` is the share of the worst-case error to allow for, so 1 gives certainty.
+    """
     out = Bounds(*np.empty((2, len(queries), len(slots)), np.float32))
     _bound(frame, codes, queries, slots, spread, query_space(len(frame.shuffle)), out)
     return out
