@@ -15,9 +15,9 @@ _TAG = "$hei"
 _PLAIN = frozenset({str, float, bool, type(None)})
 _LARGEST_DECIMAL = 10**600  # Python can be set to refuse longer decimal numbers
 _READERS: dict[str, Callable[..., Any]] = {
-    "datetime": datetime.fromisoformat,
+    "datetime": lambda text, fold=0: datetime.fromisoformat(text).replace(fold=fold),
     "date": date.fromisoformat,
-    "time": time.fromisoformat,
+    "time": lambda text, fold=0: time.fromisoformat(text).replace(fold=fold),
     "tuple": tuple,
     "dict": dict,
     "int": lambda digits: int(digits, 16),
@@ -45,7 +45,8 @@ def _to_json(value: Any, path: tuple[str, ...], depth: int) -> Any:
         return items if kind is list else {_TAG: ["tuple", items]}
     for moment in (datetime, date, time):
         if isinstance(value, moment) and _reads_back(moment, value.isoformat()):
-            return {_TAG: [moment.__name__, value.isoformat()]}
+            fold = [1] if getattr(value, "fold", 0) else []  # the repeated hour as clocks go back
+            return {_TAG: [moment.__name__, value.isoformat(), *fold]}
     if isinstance(value, np.generic) and value.dtype.kind in "biufUM":
         plain = value.item()
         stored = plain if isinstance(plain, int | float) and value.dtype.kind != "M" else str(value)

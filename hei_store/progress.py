@@ -4,6 +4,8 @@ from typing import Any
 
 from tqdm import tqdm
 
+DELAY = 1.0  # seconds
+
 
 class _Bar(tqdm):  # type: ignore[type-arg]
     monitor_interval = 0  # no background thread in the user's process
@@ -11,4 +13,4 @@ class _Bar(tqdm):  # type: ignore[type-arg]
 
 def progress(what: str, total: int | None, unit: str = "rows") -> Any:
     """A bar that shows only on a terminal, and only once the step has taken a second."""
-    return _Bar(desc=what, total=total, unit=f" {unit}", disable=None, delay=1, leave=False)
+    return _Bar(desc=what, total=total, unit=f" {unit}", disable=None, delay=DELAY, leave=False)

@@ -17,7 +17,7 @@ from hei_store.core.snapshot import Explanation, Snapshot
 from hei_store.core.vectors import as_matrix
 from hei_store.filters import And, Attribute, Condition, Filter, FilterLike
 from hei_store.indexing.reader import Reader
-from hei_store.records import Hit, Record, names
+from hei_store.records import Hit, Record, checked_text, names
 from hei_store.retrieval import pipeline
 from hei_store.retrieval.request import Options, Request, check_names, checked_query
 from hei_store.storage import rows
@@ -53,12 +53,12 @@ class Reading(Handle):
         has been deleted by then, or no longer matches, is skipped.
         """
         tree, size = filters.parse(filter), whole_number("page_size", page_size)
-        if tree is None:
-            ids = self._replica.view(rows.all_ids)
-            pages = (self.get(ids[at : at + size]) for at in range(0, len(ids), size))
-        else:
-            pages = self._matching_pages(tree, size)
+        pages = self._pages(size) if tree is None else self._matching_pages(tree, size)
         return (record for page in pages for record in page)
+
+    def _pages(self, size: int) -> Iterator[list[Record]]:
+        ids = self._replica.view(rows.all_ids)
+        return (self.get(ids[at : at + size]) for at in range(0, len(ids), size))
 
     def _matching_pages(self, tree: Filter, size: int) -> Iterator[list[Record]]:
         def begin(reader: Reader) -> tuple[list[str], int]:
@@ -80,6 +80,7 @@ class Reading(Handle):
 
     def sources(self, owner: str | None = None) -> dict[str, int]:
         """How many chunks each source has; with an `owner`, how many of that owner's."""
+        owner = None if owner is None else checked_text("The owner", owner)
         return self._replica.view(rows.sources, owner)
 
     def search(

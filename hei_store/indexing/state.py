@@ -137,7 +137,9 @@ class State:
                 for slots, page in self.pages(
                     sql, "id" if key is Attribute.ID else "source", known
                 ):
-                    numbers[slots] = values.numbers_of([MISSING if v is None else v for _, v in page])
+                    numbers[slots] = values.numbers_of(
+                        [MISSING if v is None else v for _, v in page]
+                    )
             else:
                 for slots, page in self.pages(sql, "metadata", known):
                     metadatas = metadata.loads_all([text for _, text in page])

@@ -1,0 +1,100 @@
+import shutil
+import sqlite3
+from contextlib import closing
+from pathlib import Path
+from unittest.mock import patch
+
+import numpy as np
+import pytest
+
+from hei_store import Collection, StorageError
+from hei_store.core import atoms, calibration
+from hei_store.core.generation import Generation
+from hei_store.storage import schema
+from hei_store.storage.entries import Entry
+from tests.formats.make import DELETED, MODEL, ROWS, record
+from tests.store.stress import ids_of, in_children
+from tests.synthetic import exact_top, recall_of
+
+TODAY = len(schema.MIGRATIONS)
+
+
+@pytest.fixture(params=range(1, TODAY + 1))
+def stored(request, path):
+    return shutil.copyfile(Path(__file__).with_name(f"format-{request.param}.hei"), path)
+
+
+def query(path, statement):
+    with closing(sqlite3.connect(path)) as sql:
+        return sql.execute(statement).fetchall()
+
+
+def test_a_stored_file_gives_its_records_and_is_searched_without_recomputing(stored, monkeypatch):
+    monkeypatch.setattr(atoms, "learn", None)
+    monkeypatch.setattr(calibration, "calibrate", None)
+    with Collection(stored, embedder=MODEL) as docs:
+        with patch.object(
+            Generation, "encode", autospec=True, side_effect=Generation.encode
+        ) as spy:
+            records = list(docs.records())
+            assert docs.search(records[0].vector, 1)[0].id == "0"
+        assert sum(len(call.args[1]) for call in spy.call_args_list) == docs.info().unsealed == 5
+        assert records == [record(n) for n in range(ROWS) if str(n) != DELETED]
+        assert docs.search(text="swallow CAFE part410")[0].id == "410"
+        assert len(docs.search(text="swallow", k=999)) == len(records)
+        assert ids_of(docs.search(records[0].vector, filter=record(77).metadata)) == ["77"]
+        assert docs.entries("notes").find() == [Entry("key", "value", "label", 1.5)]
+        assert (docs.info().model, docs.check().problems) == ("hashes", ())
+
+
+def test_a_stored_files_own_hyperedges_and_sketches_find_the_neighbours(stored):
+    with Collection(stored) as docs:
+        snapshot = docs.snapshot()
+        vectors = np.array([found.vector for found in docs.records()])
+    assert snapshot.calibration and len(snapshot.segments) == 2
+    search = 5, snapshot.plan(0.99, budget=100), snapshot.live
+    assert {snapshot.explain(vector, *search).plan for vector in vectors} == {"hyperedges"}
+    found = [snapshot.shortlist(vector, *search).tolist() for vector in vectors]
+    truth = [snapshot.live_slots()[exact_top(vectors, vector, 5)] for vector in vectors]
+    assert recall_of(found, truth) >= 0.95
+
+
+def test_a_new_file_has_the_marks_and_tables_of_the_stored_one(stored, tmp_path):
+    new = tmp_path / "new.hei"
+    for path in (stored, new):
+        Collection(path).close()
+        marks = query(path, "SELECT * FROM pragma_application_id, pragma_user_version")
+        assert marks == [(0x48454973, TODAY)]
+    columns = "SELECT m.name, c.* FROM sqlite_master m LEFT JOIN pragma_table_info(m.name) c"
+    assert set(query(stored, columns)) == set(query(new, columns))
+
+
+def add_column(db):
+    db["records"].add_column("language", str)
+    db.execute("UPDATE records SET language = 'en'")
+
+
+def test_a_migration_runs_once_however_many_open_and_then_older_code_refuses(stored):
+    with patch.object(schema, "MIGRATIONS", [*schema.MIGRATIONS, add_column]):
+        with pytest.raises(StorageError, match="Open it once for writing"):
+            Collection(stored, read_only=True)
+        in_children(*[lambda: Collection(stored).close()] * 3)
+        with Collection(stored, read_only=True) as docs:
+            assert docs.check().ok
+    assert query(stored, "SELECT count(language) FROM records") == [(ROWS - 1,)]
+    before = stored.read_bytes()
+    with pytest.raises(StorageError, match=rf"docs\.hei has format {TODAY + 1}.*Upgrade"):
+        Collection(stored)
+    assert (list(stored.parent.iterdir()), stored.read_bytes()) == ([stored], before)
+
+
+def test_a_migration_that_fails_changes_nothing(stored):
+    def fail(db):
+        db.create_table("extra", {"id": int}).insert_all([{"id": 1}])
+        db.execute("SELECT * FROM missing")
+
+    before = stored.read_bytes()
+    migrations = [*schema.MIGRATIONS, add_column, fail]
+    with patch.object(schema, "MIGRATIONS", migrations), pytest.raises(StorageError):
+        Collection(stored)
+    assert stored.read_bytes() == before

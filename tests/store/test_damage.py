@@ -1,0 +1,121 @@
+import sqlite3
+from contextlib import closing
+
+import numpy as np
+import pytest
+
+from hei_store import Collection, StorageError
+from hei_store.storage import blobs, schema
+from tests.store.stress import fill, ids_of
+
+TABLES = "generations", "codes", "postings", "words", "calibrations"
+LARGEST = "WHERE rowid = (SELECT rowid FROM {0} ORDER BY size DESC)"
+DAMAGE = [
+    *(f"UPDATE {t} SET data = randomblob(length(data)) {LARGEST.format(t)}" for t in TABLES),
+    *(f"DELETE FROM {table}" for table in TABLES),
+    "UPDATE codes SET data = substr(data, 9)",
+    "UPDATE codes SET data = NULL",
+    "UPDATE codes SET size = 1e15",
+    "UPDATE codes SET start = 'x' || start",
+    "UPDATE postings SET stop = stop + 1",
+    "UPDATE collections SET sealed = sealed + 1000",
+    "UPDATE collections SET live = 0",
+    "INSERT INTO tombstones VALUES (1, 1, (1 << 40) + 7)",
+]
+
+
+def execute(path, statement):
+    with closing(sqlite3.connect(path)) as sql, sql:
+        return sql.execute(statement).fetchall()
+
+
+def answers(docs, vectors):
+    return [docs.search(vectors[n], text=f"word{n}", recall=1.0) for n in (7, 410, 434)]
+
+
+@pytest.fixture
+def expected(indexed, path):
+    with Collection(path) as docs:
+        return answers(docs, indexed)
+
+
+@pytest.mark.parametrize("damage", DAMAGE)
+def test_a_damaged_index_is_found_and_rebuilt_by_a_search(indexed, expected, path, damage, caplog):
+    execute(path, damage)
+    with Collection(path, read_only=True) as reader:
+        assert not reader.check().ok
+        assert answers(reader, indexed) == expected
+    with Collection(path) as docs:
+        assert answers(docs, indexed) == expected
+        assert (docs.count(), docs.check().problems) == (len(indexed), ())
+    assert "Rebuilding the index" in caplog.text
+
+
+def test_check_repairs_only_when_asked(indexed, path):
+    execute(path, "DELETE FROM postings")
+    with Collection(path) as docs:
+        (problem,) = docs.check().problems
+        assert "postings" in problem
+        report = docs.check(repair=True)
+        assert (report.ok, report.repaired, docs.check().ok) == (True, (problem,), True)
+
+
+def test_a_writer_that_meets_damage_mends_it(indexed, path):
+    execute(path, "DELETE FROM words")
+    with Collection(path) as docs:
+        fill(docs, 30, start=500)
+        assert (docs.count(), docs.check().problems) == (len(indexed) + 30, ())
+
+
+@pytest.mark.parametrize(
+    ("table", "name", "dtype"),
+    [
+        ("postings", "slots", np.uint32),
+        ("postings", "offsets", np.uint32),
+        ("words", "slots", np.uint32),
+        ("codes", "features", np.uint16),
+    ],
+)
+def test_numbers_out_of_range_reach_no_kernel_despite_a_good_checksum(
+    indexed, expected, path, table, name, dtype
+):
+    with closing(sqlite3.connect(path)) as sql, sql:
+        place = blobs.Place(table, 1, 0, 400)
+        array = blobs.read(sql, place, name, dtype)
+        array[1] = np.iinfo(dtype).max
+        sql.execute(f"DELETE FROM {table} WHERE start = 0 AND name = ?", (name,))
+        blobs.write(sql, place, {name: array})
+    with Collection(path) as docs:
+        assert not docs.check().ok
+        assert answers(docs, indexed) == expected
+
+
+def test_a_lost_page_of_the_index_is_reported_and_searches_go_on(indexed, expected, path):
+    ((blob,),) = execute(path, f"SELECT data FROM codes {LARGEST.format('codes')}")
+    content, middle = bytearray(path.read_bytes()), blob[len(blob) // 2 :][:64]
+    start = content.index(middle) // schema.PAGE_SIZE * schema.PAGE_SIZE
+    content[start : start + schema.PAGE_SIZE] = bytes(schema.PAGE_SIZE)
+    path.write_bytes(content)
+    with Collection(path) as docs:
+        assert not docs.check().ok
+        assert answers(docs, indexed) == expected
+        assert len(list(docs.records())) == len(indexed)
+
+
+def test_a_truncated_file_is_an_error_that_names_it(indexed, path):
+    path.write_bytes(path.read_bytes()[: 20 * schema.PAGE_SIZE])
+    with pytest.raises(StorageError, match=r"docs\.hei.*backup"), Collection(path) as docs:
+        docs.search(indexed[0])
+
+
+@pytest.mark.parametrize("damage", ["vector = x'00'", "metadata = '{'", "metadata = '5'"])
+def test_a_damaged_record_is_named_and_can_be_deleted(indexed, path, damage):
+    execute(path, f"UPDATE records SET {damage} WHERE id = '7'")
+    with Collection(path) as docs:
+        with pytest.raises(StorageError, match="check"):
+            docs.get(["7"])
+        (problem,) = docs.check(repair=True).problems
+        assert "Record '7'" in problem
+        docs.delete(["7"])
+        assert docs.check().ok
+        assert "7" not in ids_of(docs.search(indexed[7]))
