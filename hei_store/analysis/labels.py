@@ -5,6 +5,7 @@ import gzip
 import json
 import math
 import os
+import re
 import zlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -15,6 +16,8 @@ from hei_store.core.config import whole_number
 from hei_store.errors import InputError, NotFoundError
 
 _QRELS_COLUMNS = "query-id", "corpus-id", "score"
+_PAIR_COLUMNS = ("question1", "question2", "is_duplicate"), ("sentence1", "sentence2", "score")
+_ESCAPED = re.compile(r'"[^"]*(""[^"]*)+"')
 
 
 @dataclass(frozen=True, repr=False)
@@ -79,26 +82,31 @@ def read_pairs(
     threshold: float | None = None,
     split: str | None = None,
     limit: int | None = None,
+    verbatim: bool = False,
 ) -> Labels:
-    """Read a table of two texts and a label: `.csv`, or else tab-separated with no quoting.
+    """Read a table of two texts and a label: `.csv`, or else tab-separated.
 
-    `columns` names those three in the header; by default they are the last three. Every distinct
-    text is a document. Each pair labelled 1, or at least `threshold`, is a query: its first text
-    should find its second, with its own row left out. `split` keeps the queries with that value
-    in a "split" column, and `limit` thins them evenly. A text paired with itself is no query.
+    `columns` names those three in the header; by default they have QQP's or STS-B's names, or are
+    the last three. Every distinct text is a document. Each pair labelled 1, or at least
+    `threshold`, is a query: its first text should find its second, with its own row left out.
+    `split` keeps the queries with that value in a "split" column, and `limit` thins them evenly.
+    A text paired with itself is no query. `verbatim` takes every quotation mark in a tab-separated
+    file as text; otherwise the quoting of a spreadsheet is undone.
 
     A missing file is a `NotFoundError`, and an `InputError` names a malformed line.
     """
     path, names = Path(path), [name.strip().lower() for name in columns or ()]
     if columns is not None and len(names) != 3:
         raise InputError(f"columns must name two texts and a label, not {columns!r}.")
-    dialect = csv.excel if ".csv" in map(str.lower, path.suffixes) else _Unquoted
     ids: dict[str, str] = {}
     pairs = []
+    dialect = _dialect(path, verbatim)
     for line, cells in _table(path, [*names, *["split"] * (split is not None)], dialect):
-        names = names or _last_three(path, cells)
+        names = names or _pair_columns(path, cells)
         first, second, cell = (cells[name] for name in names)
-        label = _number(path, line, cell)
+        if dialect is _Unquoted and not verbatim:
+            first, second = _unescaped(first), _unescaped(second)
+        label = _number(path, line, cell, f" If {names[2]!r} is not the label, name the columns.")
         if threshold is None and label not in (0, 1):
             raise InputError(
                 f"{path}, line {line}: the label {cell!r} is neither 0 nor 1."
@@ -108,7 +116,8 @@ def read_pairs(
         for text in texts:
             ids.setdefault(text, str(len(ids)))
         matches = label == 1 if threshold is None else label >= threshold
-        if matches and len(texts) == 2 and (split is None or cells["split"].strip() == split):
+        in_split = split is None or cells["split"].strip().lower() == split.lower()
+        if matches and in_split and len(texts) == 2:
             pairs.append((f"line {line}", first, second))
     if limit is not None:
         pairs = pairs[:: len(pairs) // whole_number("limit", limit) or 1][:limit]
@@ -137,6 +146,18 @@ class _Unquoted(csv.excel_tab):
     quoting = csv.QUOTE_NONE
 
 
+def _dialect(path: Path, verbatim: bool) -> type[csv.Dialect]:
+    if ".csv" in map(str.lower, path.suffixes):
+        return csv.excel
+    quotes_all = re.match(r'"[^"]*"\t', next(_lines(path), ""))
+    return csv.excel_tab if quotes_all and not verbatim else _Unquoted
+
+
+def _unescaped(cell: str) -> str:
+    """Undo the quoting that spreadsheets and pandas give a cell that holds a quotation mark."""
+    return cell[1:-1].replace('""', '"') if _ESCAPED.fullmatch(cell) else cell
+
+
 def _lines(path: Path) -> Iterator[str]:
     opener: Any = gzip.open if path.suffix == ".gz" else open
     try:
@@ -151,9 +172,9 @@ def _lines(path: Path) -> Iterator[str]:
 
 
 def _table(path: Path, needed: Sequence[str], dialect: type[csv.Dialect]) -> Iterator[_Row]:
-    reader = csv.reader(_lines(path), dialect, strict=True)
-    filled = (cells for cells in reader if "".join(cells).strip())
     separator = "commas" if dialect.delimiter == "," else "tabs"
+    reader = csv.reader(_lines(path), dialect, strict=True, skipinitialspace=separator == "commas")
+    filled = (cells for cells in reader if "".join(cells).strip())
     try:
         header = [name.strip().lower() for name in next(filled, [])]
         named = [name for name in header if name]
@@ -173,20 +194,25 @@ def _table(path: Path, needed: Sequence[str], dialect: type[csv.Dialect]) -> Ite
         raise InputError(f"{path}, line {reader.line_num}: {error}.") from error
 
 
-def _last_three(path: Path, cells: dict[str, str]) -> list[str]:
+def _pair_columns(path: Path, cells: dict[str, str]) -> list[str]:
+    for known in _PAIR_COLUMNS:
+        if cells.keys() >= set(known):
+            return list(known)
     names = [name for name in cells if name != "split"][-3:]
     if len(names) < 3 or not any(map(str.isalpha, names[-1])):
         raise InputError(f"{path} must begin with a header that names two texts and a label.")
     return names
 
 
-def _number(path: Path, line: int, cell: str) -> float:
+def _number(path: Path, line: int, cell: str, advice: str = "") -> float:
     try:
         number = float({"true": "1", "false": "0"}.get(cell.strip().lower(), cell))
     except ValueError:
         number = math.nan
     if not math.isfinite(number):
-        raise InputError(f"{path}, line {line}: the label {cell!r} is not a number like 1 or 4.5.")
+        raise InputError(
+            f"{path}, line {line}: the label {cell!r} is not a number like 1 or 4.5.{advice}"
+        )
     return number
 
 

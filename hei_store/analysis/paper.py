@@ -46,12 +46,12 @@ class Task(NamedTuple):
 
 def read_qqp(data: Path, queries: int = 1000) -> Labels:
     """All the questions, and evenly spaced duplicate pairs as queries."""
-    return read_pairs(find_file(data, "qqp.tsv"), limit=queries)
+    return read_pairs(find_file(data, "qqp.tsv"), limit=queries, verbatim=True)
 
 
 def read_stsb(data: Path) -> Labels:
     """All the sentences, and the dev pairs scored 4.0 or more as queries."""
-    return read_pairs(find_file(data, "stsb.tsv"), threshold=4.0, split="dev")
+    return read_pairs(find_file(data, "stsb.tsv"), threshold=4.0, split="dev", verbatim=True)
 
 
 def retrieval_table(task: Task) -> str:
