@@ -1,8 +1,7 @@
 """One add: embedded a batch at a time, then written all at once."""
 
-import struct
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from itertools import count, islice
 from tempfile import SpooledTemporaryFile
 from typing import Any, Self
@@ -10,10 +9,10 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import ArrayLike
 
+from hei_store.adapters.vectors import floats_of
 from hei_store.collection import Collection
 from hei_store.core.arrays import Array
 from hei_store.core.config import whole_number
-from hei_store.core.vectors import as_floats
 from hei_store.errors import InputError, MismatchError, StorageError
 from hei_store.progress import progress
 from hei_store.records import Record
@@ -79,11 +78,7 @@ class Load:
 
     def _packed(self, row: int, values: Any) -> bytes:
         """One vector as float32."""
-        if isinstance(values, list) and self._dimension:
-            # Models give lists, which `struct` reads three times as fast as NumPy does.
-            with suppress(struct.error, OverflowError):  # the checks below name the fault
-                return struct.pack(f"{self._dimension}f", *values)
-        vector = as_floats(values, f"Row {row}")
+        vector = floats_of(values, f"Row {row}")
         if vector.ndim != 1 or not vector.size:
             raise InputError(f"Row {row} must be one vector, not of shape {vector.shape}.")
         self._dimension = self._dimension or len(vector)

@@ -27,8 +27,8 @@ from hei_store.adapters.llama_index.retriever import HEIRetriever, MaxSimRetriev
 from hei_store.adapters.llama_index.search import OPTIONS
 from hei_store.adapters.llama_index.store import HEIVectorStore
 from hei_store.adapters.opening import Location
+from hei_store.adapters.vectors import floats_of
 from hei_store.core.config import whole_number
-from hei_store.core.vectors import as_floats
 from hei_store.errors import InputError
 from hei_store.progress import progress
 from hei_store.records import Record, check_records, listed, names
@@ -325,4 +325,4 @@ def _set_vectors(records: list[Record], vectors: list[list[float]]) -> None:
     if len(vectors) != len(records):
         raise InputError(f"The model gave {len(vectors)} vectors for {len(records)} texts.")
     for record, vector in zip(records, vectors, strict=True):
-        record.vector = as_floats(vector, f"The embedding of {record.id!r}")
+        record.vector = floats_of(vector, f"The embedding of {record.id!r}")

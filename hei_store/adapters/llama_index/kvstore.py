@@ -1,6 +1,7 @@
 """LlamaIndex's key-value interface, on a collection's entries."""
 
 from asyncio import to_thread
+from enum import Enum
 from typing import Any
 
 from llama_index.core.storage.kvstore.types import (
@@ -8,6 +9,7 @@ from llama_index.core.storage.kvstore.types import (
     DEFAULT_COLLECTION,
     BaseKVStore,
 )
+from pydantic import AnyUrl
 
 from hei_store import metadata
 from hei_store.collection import Collection
@@ -40,7 +42,8 @@ class HEIKVStore(BaseKVStore):
     ) -> None:
         """Write all of the pairs in one transaction, whatever `batch_size` is."""
         if kv_pairs:
-            self._entries(collection).put([Entry(k, metadata.dumps(v)) for k, v in kv_pairs])
+            entries = [Entry(key, metadata.dumps(_plain(value))) for key, value in kv_pairs]
+            self._entries(collection).put(entries)
 
     def get(self, key: str, collection: str = DEFAULT_COLLECTION) -> Value | None:
         entry = self._entries(collection).get([key]).get(key)
@@ -71,3 +74,14 @@ class HEIKVStore(BaseKVStore):
 
     async def adelete(self, key: str, collection: str = DEFAULT_COLLECTION) -> bool:
         return await to_thread(self.delete, key, collection)
+
+
+def _plain(value: Any) -> Any:
+    """LlamaIndex leaves enums and URLs in what it dumps, and reads them back from text."""
+    if isinstance(value, dict):
+        return {_plain(key): _plain(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [item if type(item) is float else _plain(item) for item in value]
+    if isinstance(value, Enum):
+        return value.value
+    return str(value) if isinstance(value, AnyUrl) else value

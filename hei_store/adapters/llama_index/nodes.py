@@ -22,7 +22,7 @@ from llama_index.core.schema import (
 )
 
 from hei_store import metadata
-from hei_store.core.vectors import as_floats
+from hei_store.adapters.vectors import floats_of
 from hei_store.errors import InputError
 from hei_store.records import Record, listed
 
@@ -69,7 +69,7 @@ def _record_of(node: BaseNode) -> Record:
             else _dump_link(links, node)
             for kind, links in node.relationships.items()
         }
-    vector = _NO_VECTOR if node.embedding is None else as_floats(node.embedding, "The embedding")
+    vector = _NO_VECTOR if node.embedding is None else floats_of(node.embedding, "The embedding")
     payload = _encode(fields) if fields else None
     return Record(node.id_, vector, text, node.metadata, node.ref_doc_id, payload=payload)
 
