@@ -54,6 +54,16 @@ def bounds(frame: Frame, codes: Codes, queries: Array, slots: Array, spread: flo
     return out
 
 
+def lowest(frame: Frame, codes: Codes, queries: Array, slots: list[Array]) -> Array:
+    """Each query vector's lowest estimated score among its own uint32 slots."""
+    space, scores = query_space(len(frame.shuffle)), np.empty(len(queries), np.float32)
+    for q, own in enumerate(slots):
+        out = Bounds(*np.empty((2, 1, len(own)), np.float32))
+        _bound(frame, codes, queries[q : q + 1], own, 0.0, space, out)
+        scores[q] = out.low.min()
+    return scores
+
+
 def summed(frame: Frame, queries: Array, scores: Array) -> Array:
     """Add up each column of ranking scores as similarities, give or take one constant."""
     queries = queries.astype(np.float64)

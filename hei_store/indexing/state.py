@@ -51,7 +51,7 @@ class State:
         else:
             nothing = np.zeros((0, header.dimension or 1), np.float32)
             generation = Generation.learn(header.parsed_config(), nothing, 0)
-            layout = Layout(rows.all_numbers(sql, header), header.next_row)
+            layout = Layout.of(rows.all_numbers(sql, header), header.next_row)
         room = generation.allocate(0)
         empty = Snapshot(generation, room, Allowed(np.zeros(0, np.uint64), 0), [])
         before = header._replace(sequence=0 if from_file else header.sequence, calibration=-1)

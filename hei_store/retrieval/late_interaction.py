@@ -8,6 +8,7 @@ those documents' scores, and the few that can still reach the top are scored exa
 from collections.abc import Iterator
 from itertools import pairwise
 from math import log10
+from typing import NamedTuple
 
 import numpy as np
 
@@ -22,7 +23,16 @@ _SCAN_BELOW = 16_384  # rows; bounding them all costs no more than nominating so
 _PAIRS = 2**18  # of a query vector and a row, held at once
 _LEAST_WATCHED = 10  # leaders; fewer could all come early by luck
 _NOMINATING_RECALL = 0.8  # a good document has many chances to be nominated
+_SAMPLED = 16  # documents, for the typical score
 _STANDARD_ERRORS = 6  # allowed to an int8 score, unless the search is exact
+
+
+class _Bounded(NamedTuple):
+    """Documents, each with a floor and a ceiling that order as its score does."""
+
+    labels: Array
+    floors: Array
+    ceilings: Array
 
 
 def best_documents(
@@ -38,35 +48,42 @@ def best_documents(
     return labelled(reader.found(closest[best], totals[best]), groups)
 
 
-def _candidates(
-    documents: "_Documents", watched: int, recall: float, left: Allowed
-) -> tuple[Array, Array, Array]:
-    """The labels of documents that include the best, and the floors and ceilings of their scores.
+def _candidates(documents: "_Documents", watched: int, recall: float, left: Allowed) -> _Bounded:
+    """Documents that include the best `watched`, with the given recall.
 
-    Nominees are taken in order until the last of the `watched` leaders lies far behind. Where
-    nominations say little about MaxSim that never happens, and the search ends as a scan.
+    Nominees are taken in order until two tests pass. The last leader to arrive must lie far
+    behind, which speaks for the nominees not taken. And the leaders must score most of the way from
+    a typical document to the limit for one that nothing nominated; all the way would be a proof.
+    Where documents match many query vectors weakly they do not, and the search ends as a scan.
     """
-    groups, everything = documents.groups, left.size
-    nines = -log10(1 - recall) if recall < 1 else 0.0
-    wanted, patience = int(watched * max(4, 4 * nines)), 1 + nines / 2
-    labels, floors, ceilings = np.zeros(0, np.int32), np.zeros(0), np.zeros(0)
-    nominees = labels
-    while left.size and len(labels) < wanted:
-        if recall == 1 or left.size < max(_SCAN_BELOW, 7 * everything // 8):
-            slots = groups.every_member(left.bitmap)
-        else:
-            if not len(nominees):
-                nominees = documents.nominees(max(6 * watched, len(labels) // 2), left)
-            taken, nominees = np.split(nominees, [max(wanted - len(labels), watched)])
-            slots = groups.members(taken, left.bitmap)
-        bounded = [(labels, floors, ceilings), *map(documents.bounded, documents.batches(slots))]
-        labels, floors, ceilings = map(np.concatenate, zip(*bounded, strict=True))
-        if len(slots) == left.size:
-            break
+    groups, scan_below = documents.groups, max(_SCAN_BELOW, 7 * left.size // 8)
+    if recall == 1 or left.size < scan_below:
+        return documents.bounded(groups.every_member(left.bitmap))
+    nines = -log10(1 - recall)
+    wanted, patience, share = 4 * watched * max(1, nines), 1 + nines / 2, 0.45 + 0.075 * nines
+    typical = documents.typical_score(left)
+    nominees, limit = documents.nominees(6 * watched, left)
+    found = _joined([])
+    while True:
+        taken, nominees = np.split(nominees, [max(int(wanted) - len(found.labels), watched)])
+        slots = groups.members(taken, left.bitmap)
+        found = _joined([found, documents.bounded(slots)])
         left = Allowed(left.bitmap ^ bitmap_of(slots, len(groups.labels)), left.size - len(slots))
-        last_leader = np.argsort(-floors, kind="stable")[:watched].max()
-        wanted = max(wanted, int(patience * last_leader))
-    return labels, floors, ceilings
+        leaders = np.argsort(-found.floors, kind="stable")[:watched]
+        wanted = max(wanted, patience * leaders.max())
+        if len(found.labels) >= int(wanted):
+            if found.floors[leaders[-1]] - typical >= share * (limit - typical):
+                return found
+            wanted = 4 * len(found.labels)
+        if left.size < scan_below:
+            return _joined([found, documents.bounded(groups.every_member(left.bitmap))])
+        if not len(nominees):
+            nominees, limit = documents.nominees(max(6 * watched, len(found.labels) // 2), left)
+
+
+def _joined(parts: list[_Bounded]) -> _Bounded:
+    nothing = np.zeros(0, np.int32), np.zeros(0), np.zeros(0)
+    return _Bounded(*map(np.concatenate, zip(nothing, *parts, strict=True)))
 
 
 class _Documents:
@@ -77,31 +94,49 @@ class _Documents:
         self._frame, width = snapshot.generation.frame, snapshot.generation.width
         self._spread = 1.0 if recall == 1 else min(1.0, _STANDARD_ERRORS / width**0.5)
 
-    def nominees(self, depth: int, among: Allowed) -> Array:
-        """The groups of each query vector's nearest rows, those that most vectors name first."""
-        snapshot, labels = self.snapshot, self.groups.labels
+    def nominees(self, depth: int, among: Allowed) -> tuple[Array, float]:
+        """The groups of each query vector's nearest rows, those that most vectors name first.
+
+        Also the limit to any other group's score: that of every vector's last nearest row.
+        """
+        snapshot, labels, depth = self.snapshot, self.groups.labels, min(depth, among.size)
         plan = snapshot.plan(_NOMINATING_RECALL)
-        named = [np.unique(labels[snapshot.shortlist(q, depth, plan, among)]) for q in self.queries]
-        distinct, votes = np.unique(np.concatenate(named), return_counts=True)
-        return distinct[np.argsort(-votes, kind="stable")]
+        nearest = [snapshot.shortlist(query, depth, plan, among).copy() for query in self.queries]
+        named = np.concatenate([np.unique(labels[slots]) for slots in nearest])
+        distinct, votes = np.unique(named, return_counts=True)
+        last = maxsim.lowest(self._frame, snapshot.codes, self.queries, nearest)
+        limit = maxsim.summed(self._frame, self.queries, last[:, None]).item()
+        return distinct[np.argsort(-votes, kind="stable")], limit
+
+    def typical_score(self, among: Allowed) -> float:
+        """The mean floor of a few evenly spaced groups."""
+        at = np.flatnonzero(among.bitmap)
+        at = at[:: max(1, len(at) // _SAMPLED)]
+        words = among.bitmap[at]
+        slots = 64 * at + np.bitwise_count(words ^ (words - 1)) - 1  # the first in each word
+        sample = self.groups.members(np.unique(self.groups.labels[slots]), among.bitmap)
+        return float(self.bounded(sample).floors.mean())
 
     def batches(self, slots: Array) -> Iterator[Array]:
         """Runs of whole groups, short enough for their scores to stay in cache."""
-        starts, size = self._starts(slots), max(1, _PAIRS // len(self.queries))
+        size = max(1, _PAIRS // len(self.queries))
+        starts = self._starts(slots)
         cuts = starts[np.flatnonzero(np.diff(starts // size, prepend=-1))].tolist()
         return (slots[start:stop] for start, stop in pairwise([*cuts, len(slots)]))
 
-    def bounded(self, slots: Array) -> tuple[Array, Array, Array]:
-        """Each group's label, and a floor and a ceiling that order as its score does."""
+    def bounded(self, slots: Array) -> _Bounded:
+        return _joined([self._bounded(batch) for batch in self.batches(slots)])
+
+    def _bounded(self, slots: Array) -> _Bounded:
         starts = self._starts(slots)
         floors, ceilings = (
             maxsim.summed(self._frame, self.queries, np.maximum.reduceat(bound, starts, axis=1))
             for bound in self._bounds(slots)
         )
-        return self.groups.labels[slots[starts]], floors, ceilings
+        return _Bounded(self.groups.labels[slots[starts]], floors, ceilings)
 
     def scored(self, reader: Reader, slots: Array) -> tuple[Array, Array]:
-        """Each group's closest slot and exact score. Only rows that may be a best match are read."""
+        """Each group's closest slot and exact score. Only possible best matches are read."""
         (low, high), starts = self._bounds(slots), self._starts(slots)
         floors = np.maximum.reduceat(low, starts, axis=1)
         slots = slots[(high >= floors.repeat(np.diff(starts, append=len(slots)), axis=1)).any(0)]

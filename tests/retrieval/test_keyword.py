@@ -1,0 +1,139 @@
+from collections import Counter
+from math import log
+
+import numpy as np
+import pytest
+
+from hei_store import Collection
+from hei_store.indexing import words
+from tests.retrieval.small import holding, rows_of
+
+
+def finds(question, *texts):
+    with holding(texts=texts) as docs:
+        return rows_of(docs.search(text=question))
+
+
+def plain_bm25(texts, question):
+    counts = {key: Counter(text.split()) for key, text in texts.items()}
+    mean_length = sum(count.total() for count in counts.values()) / len(counts)
+    scores = Counter()
+    for word in set(question.split()):
+        holders = {key: count for key, count in counts.items() if word in count}
+        rarity = log(1 + (len(counts) - len(holders) + 0.5) / (len(holders) + 0.5))
+        for key, count in holders.items():
+            length = 0.25 + 0.75 * count.total() / mean_length
+            scores[key] += rarity * count[word] * 2.2 / (count[word] + 1.2 * length)
+    return dict(scores)
+
+
+def test_scores_are_bm25_of_the_live_rows_through_writes_and_reopening(path):
+    rng, texts, docs = np.random.default_rng(0), {}, Collection(path)
+
+    def sentence(length):
+        return " ".join(f"w{word}" for word in rng.zipf(1.4, length) % 300)
+
+    def check():
+        for question in map(sentence, (1, 3, 8)):
+            found = {hit.id: hit.score for hit in docs.search(text=question, k=10_000)}
+            assert found == pytest.approx(plain_bm25(texts, question), rel=1e-4)
+            best = [hit.id for hit in docs.search(text=question, k=7)]
+            assert best == list(found)[:7]
+
+    for size in (5, 3000, 1, 40, 1500):
+        batch = {str(key): sentence(rng.integers(20)) for key in rng.integers(4000, size=size)}
+        docs.upsert(list(batch), rng.random((len(batch), 2)), batch.values())
+        texts |= batch
+        docs.delete(gone := list(texts)[::11])
+        for key in gone:
+            del texts[key]
+        check()
+    docs.close()
+    with Collection(path) as docs:
+        check()
+        docs.compact()
+        check()
+
+
+@pytest.mark.parametrize(
+    ("question", "text"),
+    [
+        ("RUNNING", "She runs daily."),
+        ("policy", "Our policies"),
+        ("cafe creme", "Café Crème"),
+        ("résumé", "Send a resume"),
+        ("cafe\u0301", "caf\u00e9"),
+        ("strasse", "Hauptbahnhof, Straße 4"),
+        ("lodz", "Łódź"),
+        ("istanbul", "İSTANBUL"),
+        ("москва", "Москва".upper()),
+        ("οδος", "Οδός"),
+        ("final", "the \ufb01nal draft"),
+        ("hyphen", "hy\u00adphen"),
+        ("acme", "Acme™ glue"),
+        ("gpu", "\uff27\uff30\uff35を使う"),
+        ("retries", "max_retries = 3"),
+        ("كتب", "كَتَبَ"),
+        ("हिन्दी", "यह हिन्दी है"),
+        ("数据库", "这是一个向量数据库系统"),
+        ("猫", "我的猫很可爱"),
+        ("東京", "私は東京に住んでいます"),
+        ("データ", "ﾃﾞｰﾀベース"),
+        ("서울", "나는 서울에 산다"),
+        ("ภาษา", "ฉันเรียนภาษาไทย"),
+    ],
+)
+def test_case_accents_word_forms_and_unspaced_scripts_are_found(question, text):
+    assert finds(question, "Nothing to see.", text, "別の文", None) == [1]
+
+
+def test_characters_in_order_outrank_the_same_ones_scattered():
+    assert finds("東京", "京都の東", "東京の空")[0] == 1
+
+
+@pytest.mark.parametrize(
+    "question",
+    ['"valve', "valve*", "NEAR(valve, 2)", "text: valve", "-valve", "valve'; --", "valve\0\ud800"],
+)
+def test_a_question_is_only_words(question):
+    assert finds(question, "a pump", "a valve") == [1]
+
+
+def test_search_operators_are_words_too():
+    assert sorted(finds("pump AND NOT valve", "a pump", "a valve", "a hose")) == [0, 1]
+
+
+@pytest.mark.parametrize("question", ["", " ", "?!", "zyzzyva", "what is the zyzzyva?"])
+def test_a_question_with_no_known_word_finds_nothing(question):
+    assert finds(question, "What is the time?", "", None) == []
+
+
+def test_common_words_count_when_they_are_all_there_is_or_in_capitals():
+    assert finds("to be or not to be", "Hamlet", "To be, or not to be") == [1]
+    assert finds("WHO advice", "CDC advice", "WHO advice")[0] == 1
+    assert finds("vitamin A", "vitamin C", "vitamin A")[0] == 1
+
+
+def test_a_code_is_found_whole_by_its_parts_or_without_its_hyphens():
+    texts = "order XJ-44-71 now", "order XJ-71-44 now", "order XJ\u201171\u201145 now"
+    assert finds("xj-71-44?", *texts)[0] == 1
+    assert finds("XJ7144", *texts) == [1]
+    assert finds("XJ-71-45", *texts)[0] == 2
+    assert finds("45", *texts) == [2]
+
+
+@pytest.mark.parametrize("vector", [None, [1, 0]], ids=["keyword", "hybrid"])
+def test_a_rare_part_number_is_found_under_a_filter(vector):
+    texts = [f"How to replace part number AB-{n} of the pump" for n in range(2000)]
+    docs = holding(texts=texts, metadatas=[{"odd": n % 2} for n in range(2000)])
+    question = "How do I replace part AB-1999?"
+    assert 1999 in rows_of(docs.search(vector, 2, text=question))
+    assert 1999 in rows_of(docs.search(vector, 2, {"odd": 1}, text=question))
+    assert 1999 not in rows_of(docs.search(vector, 100, {"odd": 0}, text=question))
+
+
+def test_the_stored_keys_never_change():
+    """Files hold these. If this fails, the format needs a new version."""
+    found = words.words_of("Ponies' café: XJ-4 東京")
+    assert found == ["ponies", "cafe", "xj", "4", "東", "京", "東京", "xj4"]
+    assert words.keys_of(found[:2]).tobytes().hex() == "fa6ce84cb8979e575833882cf5df1544"
