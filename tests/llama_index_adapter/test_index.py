@@ -139,7 +139,7 @@ def test_nodes_are_embedded_in_batches_unless_they_have_vectors(model, use_async
     nodes = [TextNode(id_=word, text=word) for word in ("one", "two", "three")]
     nodes += [node("given", model.get_query_embedding("other")), TextNode(id_="blank")]
     options = {"embed_model": model, "insert_batch_size": 2, "use_async": use_async}
-    with HEIVectorStoreIndex(nodes, **options) as index:
+    with HEIVectorStoreIndex(nodes, check_model=False, **options) as index:
         assert sorted(model.seen) == ["one", "three", "two"] and nodes[0].embedding is None
         for word, key in {"three": "three", "two": "two", "other": "given"}.items():
             assert index.as_retriever().retrieve(word)[0].node_id == key
@@ -208,6 +208,16 @@ def test_another_model_is_refused_by_every_way_in(index, path):
             with pytest.raises(MismatchError, match=r"words.*other"):
                 attempt()
     HEIVectorStoreIndex(path=path, embed_model=other, check_model=False).close()
+
+
+def test_an_index_saved_from_memory_keeps_its_hashes_and_its_model(model, tmp_path):
+    with HEIVectorStoreIndex.from_documents(library(), embed_model=model) as index:
+        index.storage_context.persist(tmp_path)
+    with HEIVectorStore.from_persist_dir(tmp_path) as store:
+        with pytest.raises(MismatchError):
+            HEIVectorStoreIndex.from_vector_store(store, Words(model_name="other"))
+        index = HEIVectorStoreIndex.from_vector_store(store, model)
+        assert index.refresh_ref_docs(library()) == [False] * 3
 
 
 def test_a_misplaced_argument_is_refused(store, model, path):

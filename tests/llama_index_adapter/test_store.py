@@ -8,6 +8,9 @@ import threading
 import pytest
 from fsspec.implementations.memory import MemoryFileSystem
 from llama_index.core import StorageContext, VectorStoreIndex, load_index_from_storage
+from llama_index.core.embeddings import MockEmbedding, MockMultiModalEmbedding
+from llama_index.core.indices import MultiModalVectorStoreIndex
+from llama_index.core.schema import ImageNode, TextNode
 from llama_index.core.vector_stores import MetadataFilters
 
 from hei_store import Collection, InputError, NotFoundError, StorageError
@@ -106,7 +109,8 @@ def test_a_copy_reopens_the_same_collection_and_the_original_still_works(path):
             with other:
                 assert (other.client.name, other.client.recall) == ("notes", 0.9)
                 assert ids_of(other.get_nodes()) == ["a"]
-        copy.deepcopy(store).add([node("b")])
+        with copy.deepcopy(store) as view:
+            view.add([node("b")])
         assert ids_of(store.get_nodes()) == ["a", "b"]
 
 
@@ -160,12 +164,17 @@ def test_an_open_collection_stands_for_a_path_and_stays_open(path):
         store.get_nodes()
 
 
-def test_images_go_to_a_collection_of_their_own_dimension(path):
+def test_a_multi_modal_index_keeps_images_in_a_collection_of_their_own_dimension(path):
+    nodes = [TextNode(text="words"), ImageNode(text="a kite", image="aGVsbG8=")]
     with HEIVectorStore(path) as texts, HEIVectorStore(path, "images") as images:
-        context = texts.storage_context(image_store=images)
-        context.vector_store.add([node("text", [1, 0])])
-        context.vector_stores["image"].add([node("image", [1, 0, 0])])
-        assert (texts.query(near()).ids, images.query(near([1, 0, 0])).ids) == (["text"], ["image"])
+        index = MultiModalVectorStoreIndex(
+            nodes,
+            storage_context=texts.storage_context(image_store=images),
+            embed_model=MockEmbedding(4),
+            image_embed_model=MockMultiModalEmbedding(6),
+        )
+        assert [store.client.info().dimension for store in (texts, images)] == [4, 6]
+        assert set(ids_of(index.as_retriever().retrieve("kite"))) == set(ids_of(nodes))
 
 
 def test_a_missing_extra_names_the_install_command():

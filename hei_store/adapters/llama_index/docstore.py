@@ -47,20 +47,27 @@ class HEIDocumentStore(KVDocumentStore):
     def get_document_hash(self, doc_id: str) -> str | None:
         chunks = self._collection.records(in_documents(self._collection, [doc_id]), page_size=1)
         chunk = next(chunks, None)
-        if chunk is not None and (stamped := stamp_of(chunk)):
-            return stamped
+        return (chunk and stamp_of(chunk)) or self.hash_without_stamp(doc_id, chunk is not None)
+
+    def hash_without_stamp(self, doc_id: str, has_chunks: bool) -> str | None:
         entry = self._values.get(doc_id, self._metadata_collection) or {}
-        if chunk is None:
+        if not has_chunks:
             return entry["doc_hash"] if "chunkless" in entry or "ref_doc_id" in entry else None
         # A pipeline that is fed chunks, not documents, may add to one document over many runs.
         return entry.get("doc_hash") or (None if self.ref_doc_exists(doc_id) else UNKNOWN_HASH)
 
-    def get_all_document_hashes(self) -> dict[str, str]:
-        """The id for each hash. It reads every record."""
+    def stamps(self, doc_ids: list[str] | None = None) -> dict[str, str | None]:
+        """For each of the documents that has chunks, the hash on its first, in one pass."""
+        tree = None if doc_ids is None else in_documents(self._collection, doc_ids)
         stamps: dict[str, str | None] = {}
-        for record in self._collection.records():
+        for record in self._collection.records(tree):
             if (document := document_of(record)) not in stamps:
                 stamps[document] = stamp_of(record)
+        return stamps
+
+    def get_all_document_hashes(self) -> dict[str, str]:
+        """The id for each hash. It reads every record."""
+        stamps = self.stamps()
         hashes = {
             key: entry["doc_hash"]
             for key, entry in self._values.get_all(self._metadata_collection).items()

@@ -135,7 +135,7 @@ class HEIVectorStoreIndex(VectorStoreIndex):
         return self._vector_store
 
     def _vet(self, model: Any) -> None:
-        if self._check_model and self._vector_store.path is not None:
+        if self._check_model:
             self._vector_store.client.use_model(embedder_of(model))
 
     # Reading
@@ -253,8 +253,13 @@ class HEIVectorStoreIndex(VectorStoreIndex):
 
     def _stale(self, documents: Sequence[Document]) -> tuple[list[Document], list[bool]]:
         documents = listed("documents", documents)
-        stored = self._hashes.get_document_hash
-        changed = {key for key, value in _hashes_of(documents).items() if stored(key) != value}
+        hashes = _hashes_of(documents)
+        stored = self._hashes.stamps(list(hashes))
+        changed = {
+            key
+            for key, value in hashes.items()
+            if value != (stored.get(key) or self._hashes.hash_without_stamp(key, key in stored))
+        }
         return [d for d in documents if d.id_ in changed], [d.id_ in changed for d in documents]
 
     def _put_documents(self, documents: Sequence[Document], options: dict[str, Any]) -> None:

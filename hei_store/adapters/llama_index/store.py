@@ -41,7 +41,7 @@ from hei_store.records import checked_text, names
 class HEIVectorStore(BasePydanticVectorStore):
     """A LlamaIndex vector store in one file, or in memory if there is no `path`.
 
-    Given the `embed_model`, a file records which model made its vectors, and another is a
+    Given the `embed_model`, the store records which model made its vectors, and another is a
     `MismatchError`. The other arguments are `Collection`'s, and `store.client` is that collection.
     `path` may also be a collection that is already open, which then stays its owner's to close.
     """
@@ -68,7 +68,7 @@ class HEIVectorStore(BasePydanticVectorStore):
         **unknown: object,
     ) -> None:
         refuse_arguments(unknown.keys() - type(self).model_fields.keys(), "embed_model")
-        embedder = None if embed_model is None or path is None else embedder_of(embed_model)
+        embedder = None if embed_model is None else embedder_of(embed_model)
         client, owned = open_collection(
             path,
             embedder,
@@ -247,8 +247,10 @@ class HEIVectorStore(BasePydanticVectorStore):
         HEIVectorStore.__init__(self, **state, create=False)
 
     def __deepcopy__(self, memo: dict[int, Any] | None = None) -> Self:
-        """Another handle on the same collection."""
-        return self.__copy__()
+        """A view of the same collection, which stays this store's to close."""
+        view = self.__copy__()
+        view._owns_client = False
+        return view
 
 
 def _refuse(unknown: dict[str, Any]) -> None:
