@@ -101,6 +101,8 @@ def loads_all(texts: list[str]) -> list[dict[str, Any]]:
 
 
 def loads(text: str) -> dict[str, Any]:
+    if text == EMPTY:
+        return {}
     try:
         return {**(_decode_tagged if _TAG in text else _decode_plain)(text)[0]}
     except (ValueError, LookupError, TypeError) as error:

@@ -113,7 +113,7 @@ class Handle:
             if self._database.in_transaction:
                 raise  # to the call that began the transaction, which can write once it ends
             _log.warning("Rebuilding the index of %r from its records. %s", self.name, error)
-        self._replica.distrust(self._replica.latest_header())
+        self._replica.distrust()
         try:
             self._upkeep.relearn()
         except StorageError as error:

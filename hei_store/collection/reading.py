@@ -16,6 +16,7 @@ from hei_store.core.jit import in_chunks
 from hei_store.core.snapshot import Explanation, Snapshot
 from hei_store.core.vectors import as_matrix
 from hei_store.filters import And, Attribute, Condition, Filter, FilterLike
+from hei_store.indexing.planning import plan_among
 from hei_store.indexing.reader import Reader
 from hei_store.records import Hit, Record, checked_text, names
 from hei_store.retrieval import pipeline
@@ -127,9 +128,8 @@ class Reading(Handle):
                 self._vetted(reader, request).state.snapshot,
                 reader.allowed(request.filter),
             )
-            return snapshot.explain(
-                request.vector, request.k, snapshot.plan(request.recall), allowed
-            )
+            plan = plan_among(snapshot, request.vector, request.recall, allowed)
+            return snapshot.explain(request.vector, request.k, plan, allowed)
 
         return self._read(trace)
 

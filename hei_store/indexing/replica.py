@@ -80,9 +80,14 @@ class Replica:
         self._state = state
         return state
 
-    def distrust(self, header: Header) -> None:
+    def distrust(self) -> None:
         """Serve this generation from the records alone, since its stored index is damaged."""
-        self._distrusted, self._state = header.generation, None
+
+        def mark(_: Connection, header: Header) -> None:
+            with self._lock:
+                self._distrusted, self._state = header.generation, None
+
+        self.view(mark)
 
     def release(self) -> None:
         self._state = None

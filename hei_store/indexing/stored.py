@@ -1,5 +1,6 @@
 """The index's parts to and from the file. Kernels check no bounds, so loading checks them all."""
 
+from bisect import bisect_left
 from sqlite3 import Connection
 from typing import Literal, NamedTuple
 
@@ -25,6 +26,14 @@ class Layout(NamedTuple):
 
     base: Array  # int64, ascending
     tail_row: int
+
+    @classmethod
+    def of(cls, base: Array, tail_row: int) -> "Layout":
+        """Rows that run without a gap up to `tail_row`, as a bulk load's do, need no list."""
+        listed = bisect_left(
+            range(len(base)), True, key=lambda i: base[i] + len(base) - i == tail_row
+        )
+        return cls(base[:listed].copy(), tail_row - len(base) + listed)
 
     def slots_before(self, row: int) -> int:
         return len(self.base) + row - self.tail_row
@@ -89,7 +98,7 @@ def read_generation(sql: Connection, header: Header) -> tuple[Generation, Layout
         else NO_ATOMS
         for view, n in enumerate(counts)
     )
-    return Generation(config, frame, atoms), Layout(base, header.tail_row)
+    return Generation(config, frame, atoms), Layout.of(base, header.tail_row)
 
 
 def write_codes(sql: Connection, header: Header, start: int, codes: Codes) -> None:

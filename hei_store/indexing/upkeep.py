@@ -25,7 +25,7 @@ from hei_store.indexing import stored, words
 from hei_store.indexing.reader import Reader
 from hei_store.indexing.replica import Replica
 from hei_store.progress import progress
-from hei_store.storage import blobs, catalog, rows
+from hei_store.storage import blobs, catalog, forks, rows
 from hei_store.storage.catalog import Header
 
 FIRST_GENERATION = 256  # rows; fewer are encoded afresh by each process that opens them
@@ -121,7 +121,8 @@ class Upkeep:
         start, numbers, queries = self._replica.view(gather)
         if start.dimension is None:
             return True
-        built = self._build(start, numbers, queries)
+        with forks.this_thread.lock:  # a fork while BLAS is at work can hang either process
+            built = self._build(start, numbers, queries)
         size, fitted = len(built.numbers), built.snapshot.calibration
 
         def store(sql: Connection, header: Header) -> None:

@@ -5,6 +5,10 @@ its new connections would be unsafe. A fork therefore waits for running transact
 closes every idle connection. Both processes then reconnect as they need to.
 """
 
+# These two take locks before a fork, which a running transaction may need. Hooks run in reverse
+# order of registration, so theirs must be registered before ours.
+import concurrent.futures.thread  # noqa: F401
+import logging  # noqa: F401
 import os
 import threading
 from contextlib import ExitStack
@@ -23,7 +27,7 @@ _registry = threading.RLock()  # guards `_locks`
 
 class _Thread(threading.local):
     def __init__(self) -> None:
-        self.lock = threading.RLock()  # hold this while using a connection
+        self.lock = threading.RLock()  # hold this for work that a fork must not interrupt
         self.held_for_fork = ExitStack()
         with _registry:
             _locks.add(self.lock)

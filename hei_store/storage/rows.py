@@ -14,6 +14,7 @@ import numpy as np
 from hei_store import metadata
 from hei_store.core.arrays import Array
 from hei_store.errors import StorageError
+from hei_store.progress import tracked
 from hei_store.records import Fields, Record
 from hei_store.storage import catalog
 from hei_store.storage.catalog import Header
@@ -177,7 +178,7 @@ def change(
         (
             (number, header.id, *fields, vector)
             for number, (fields, vector) in enumerate(
-                zip(batch, vectors, strict=True), header.next_row
+                zip(tracked("Writing", batch), vectors, strict=True), header.next_row
             )
         ),
     )

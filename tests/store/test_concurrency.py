@@ -7,6 +7,7 @@ import pytest
 
 from hei_store import Collection
 from hei_store.indexing.upkeep import Upkeep
+from hei_store.progress import progress
 from tests.store.stress import (
     FORK,
     SMALL,
@@ -96,6 +97,12 @@ def test_a_child_that_outlives_its_parents_handle_loses_no_write(docs, path):
     child.join()
     with Collection(path) as reopened:
         assert ids_of(reopened.records()) == ["0", "1", "2"]
+
+
+def test_a_worker_that_dies_while_drawing_a_progress_bar_hangs_no_one(docs):
+    fill(docs, 300)
+    in_children(lambda: progress("Indexing", 1).get_lock().acquire())
+    in_children(docs.compact, timeout=30)
 
 
 def test_a_forked_child_gets_its_own_copy_of_a_store_in_memory():

@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from hei_store import Collection, NotFoundError, StorageError, list_collections
+from hei_store import Collection, InputError, NotFoundError, StorageError, list_collections
 from hei_store.storage.entries import Entry
 from tests.store.stress import FORK, fill, ids_of, in_children
 
@@ -166,6 +166,16 @@ def test_a_store_that_may_not_be_written_opens_for_search_and_follows_its_owner(
 
         Path(folder).chmod(0o555)
         in_children(reader, owner)
+
+
+def test_a_backup_never_overwrites_and_can_save_a_store_in_memory(path):
+    with Collection() as docs:
+        query = fill(docs, 300)[0]
+        docs.backup(path)
+        with pytest.raises(InputError, match="already exists"):
+            docs.backup(path)
+        with Collection(path) as saved:
+            assert saved.search(query) == docs.search(query)
 
 
 def test_importing_loads_no_framework_torch_or_pandas():

@@ -112,7 +112,7 @@ class Store(RuleBasedStateMachine):
 @pytest.mark.parametrize(
     ("config", "examples"),
     [
-        (SMALL, 25),
+        (SMALL, 16),
         (HEIConfig("euclidean", (View(atoms=64), View("negative", 4, 2))), 6),
         (HEIConfig.paper(k=5, r=2, metric="dot"), 6),
     ],

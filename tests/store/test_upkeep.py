@@ -177,5 +177,6 @@ def test_long_steps_show_progress_only_on_a_terminal(docs, monkeypatch, terminal
     screen.isatty = lambda: terminal
     monkeypatch.setattr(sys, "stderr", screen)
     monkeypatch.setattr("hei_store.progress.DELAY", 0)
-    fill(docs, 300)
-    assert ("Indexing" in screen.getvalue()) == terminal
+    fill(docs, 10_001)
+    assert [step in screen.getvalue() for step in ("Writing", "Indexing")] == [terminal] * 2
+    assert len(list(docs.records())) == 10_001
