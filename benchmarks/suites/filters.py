@@ -48,12 +48,17 @@ def _cases(corpus: Corpus, columns: dict[str, np.ndarray]) -> dict[str, Case]:
         own = int(topic[nearest[i]])
         return {"topic": {"$ne": own}}, topic != own
 
+    def hidden(i: int) -> tuple[dict[str, Any], np.ndarray]:
+        near = stamp[exact_top(corpus.vectors, corpus.queries[i : i + 1], 200)[0]]
+        return {"stamp": {"$nin": near.tolist()}}, ~np.isin(stamp, near)
+
     return {
         "Equality, 1%": lambda i: ({"tenant": i % 100}, tenant == i % 100),
         "Equality, 50%": lambda i: ({"half": i % 2}, half == i % 2),
         "Range, 20%": between,
         "Two keys": two_keys,
         "Not the query's topic": elsewhere,
+        "Not the 200 nearest": hidden,
     }
 
 

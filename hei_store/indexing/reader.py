@@ -14,6 +14,7 @@ from hei_store.core.snapshot import Allowed
 from hei_store.filters import And, Attribute, Condition, Field, Filter, Not, Or, Predicate
 from hei_store.indexing import words
 from hei_store.indexing.columns import Groups, holds
+from hei_store.indexing.planning import plan_among
 from hei_store.indexing.state import PAGE, State
 from hei_store.records import Hit, Record
 from hei_store.storage import rows
@@ -98,7 +99,8 @@ class Reader:
     def dense(self, query: Array, k: int, recall: float, allowed: Allowed) -> list[Found]:
         """The `k` nearest allowed rows, by exact score."""
         snapshot = self.state.snapshot
-        shortlist = np.sort(snapshot.shortlist(query, k, snapshot.plan(recall), allowed))
+        plan = plan_among(snapshot, query, recall, allowed)
+        shortlist = np.sort(snapshot.shortlist(query, k, plan, allowed))
         metric, ranked, step = snapshot.generation.config.metric, [], max(4096, 2 * k)
         for start in range(0, len(shortlist), step):  # many copies of a row make a long shortlist
             slots = shortlist[start : start + step]

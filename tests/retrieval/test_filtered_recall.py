@@ -65,6 +65,12 @@ def test_a_broad_filter_still_uses_hyperedges(library):
     assert plans.count("hyperedges") > len(plans) / 2
 
 
+def test_a_filter_that_hides_the_neighbourhood_is_scanned(library, scores):
+    for query, own in zip(library.queries[:20], scores, strict=False):
+        spec = {"n": {"$nin": np.argsort(-own)[:300]}}
+        assert library.docs.explain(query, filter=spec).plan == "sketch scan"
+
+
 def test_only_the_five_farthest_rows_match(library):
     query = library.queries[0]
     farthest = exact_top(library.vectors, query, ROWS)[-5:].tolist()
