@@ -18,7 +18,7 @@ from hei_store.core.hyperedges import subsets
 from hei_store.core.index import HEIIndex
 from hei_store.core.vectors import as_matrix
 
-_POOL_QUERIES = 256
+_POOL_QUERIES = 1000
 _EVEN, _SKEWED = 0.95, 0.85  # normalised entropies; the paper's two models lie on either side
 _ENOUGH_SELECTIONS = 8  # a feature; with fewer, chance alone makes the use look uneven
 _COLUMNS = "View", "Features", "Entropy", "Normalised", "Gini", "CV", "Unused"

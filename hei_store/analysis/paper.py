@@ -1,4 +1,4 @@
-"""Reproduce Tables 1 to 3 of "The Hypergraph Embedding Index" for any sentence-transformers model.
+"""Reproduce Tables 1 to 3 of the paper (arXiv:2608.22980) for any sentence-transformers model.
 
 DATA holds qqp.tsv (question1, question2, is_duplicate) and stsb.tsv (split, sentence1, sentence2,
 score), gzipped or not.
