@@ -1,11 +1,20 @@
 """What a collection promises of its vectors: one dimension, one configuration, one model."""
 
 import logging
+from dataclasses import replace
 
-from hei_store.core.config import HEIConfig
-from hei_store.errors import MismatchError
+from hei_store.core.config import HEIConfig, Metric
+from hei_store.errors import InputError, MismatchError
 from hei_store.model import Embedder, Fingerprint
 from hei_store.storage.catalog import Header
+
+
+def asked_for(config: HEIConfig | None, metric: Metric | None, otherwise: HEIConfig) -> HEIConfig:
+    """The configuration that the two arguments of an opening call amount to."""
+    if config is not None and not isinstance(config, HEIConfig):
+        raise InputError(f"config must be a HEIConfig, not {config!r}.")
+    config = config or otherwise
+    return config if metric is None else replace(config, metric=metric)
 
 
 class Contract:

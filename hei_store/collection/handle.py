@@ -3,13 +3,12 @@
 import logging
 import os
 from collections.abc import Callable
-from dataclasses import replace
 from pathlib import Path
-from typing import Any, Self, TypeVar
+from typing import Self, TypeVar
 
-from hei_store.contract import Contract
+from hei_store.contract import Contract, asked_for
 from hei_store.core.config import DEFAULT_RECALL, HEIConfig, Metric, recall_target
-from hei_store.errors import DamagedIndexError, InputError, NotFoundError, StorageError
+from hei_store.errors import DamagedIndexError, NotFoundError, StorageError
 from hei_store.indexing.reader import Reader
 from hei_store.indexing.replica import Replica
 from hei_store.indexing.upkeep import Upkeep
@@ -39,17 +38,14 @@ class Handle:
         create: bool = True,
     ) -> None:
         self.name, self.recall = checked_text("A collection's name", name), recall_target(recall)
-        if config is not None and not isinstance(config, HEIConfig):
-            raise InputError(f"config must be a HEIConfig, not {config!r}.")
-        overrides: dict[str, Any] = {} if metric is None else {"metric": metric}
-        wanted = replace(config or HEIConfig(), **overrides)
+        wanted = asked_for(config, metric, HEIConfig())
         self._database = Database(path, read_only, create)
         try:
             header = self._find_or_create(wanted, create)
             self.config = header.parsed_config()
             label = f"Collection {name!r}" + (f" in {self._database.label}" if self.path else "")
             self._contract = Contract(label, self.config, embedder)
-            self._contract.check_config(wanted if config else replace(self.config, **overrides))
+            self._contract.check_config(asked_for(config, metric, self.config))
             self._contract.check_model(header)
         except BaseException:
             self._database.close()

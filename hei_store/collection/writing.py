@@ -11,6 +11,7 @@ from numpy.typing import ArrayLike
 from hei_store import filters, metadata, records
 from hei_store.collection.handle import Handle
 from hei_store.collection.reading import matching_rows
+from hei_store.core.arrays import Array
 from hei_store.core.vectors import as_matrix
 from hei_store.errors import InputError, NotFoundError
 from hei_store.filters import FilterLike
@@ -73,6 +74,12 @@ class Writing(Handle):
         last = {fields.id: row for row, fields in enumerate(batch)}
         if len(last) < len(batch):
             batch, matrix = [batch[row] for row in last.values()], matrix[list(last.values())]
+        self._commit(batch, matrix, replacing, owner)
+
+    def _commit(
+        self, batch: list[Fields], matrix: Array, replacing: Sequence[str], owner: str | None
+    ) -> None:
+        """Write a checked batch of distinct ids."""
         dimension = matrix.shape[1]
         model = self._contract.model_to_record(dimension) if batch else None
 
