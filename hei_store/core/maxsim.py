@@ -67,7 +67,6 @@ def lowest(frame: Frame, codes: Codes, queries: Array, slots: list[Array]) -> Ar
 def summed(frame: Frame, queries: Array, scores: Array) -> Array:
     """Add up each column of ranking scores as similarities, give or take one constant."""
     queries = queries.astype(np.float64)
-    total: Array
     if frame.metric == EUCLIDEAN:
         energies = np.square(queries - frame.mean).sum(1, keepdims=True)
         total = -np.sqrt(np.maximum(energies - 2 * scores, 0)).sum(0)
@@ -75,4 +74,4 @@ def summed(frame: Frame, queries: Array, scores: Array) -> Array:
         total = np.einsum("q,qd", np.linalg.norm(queries, axis=1) / frame.radius, scores)
     else:
         total = scores.sum(0, dtype=np.float64)
-    return total
+    return np.asarray(total)

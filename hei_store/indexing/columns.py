@@ -120,7 +120,7 @@ class Groups:
         order, edges = self._lists
         starts, sizes = edges[labels], edges[labels + 1] - edges[labels]
         slots = order[np.arange(sizes.sum()) + np.repeat(starts + sizes - sizes.cumsum(), sizes)]
-        return slots[holds(among, slots)]
+        return np.compress(holds(among, slots), slots)
 
     def every_member(self, among: Array) -> Array:
         """The slots of the bitmap `among`, group by group."""
@@ -130,7 +130,8 @@ class Groups:
 
 def holds(bitmap: Array, slots: Array) -> Array:
     """Whether the bitmap has each of the slots."""
-    return (bitmap.view(np.uint8)[slots >> 3] >> (slots & 7) & 1).astype(bool)
+    held: Array = (bitmap.view(np.uint8)[slots >> 3] >> (slots & 7) & 1) == 1
+    return held
 
 
 @dataclass(frozen=True, eq=False)

@@ -33,7 +33,7 @@ _UNACCENTED = str.maketrans({"ø": "o", "ł": "l", "đ": "d", "ı": "i", "æ": "
 _ASCII = str.maketrans({c: chr(c).lower() if chr(c).isalnum() else " " for c in range(128)})
 _JOINT = re.compile("[-./:_\u2010-\u2013]")
 _BY_DIGIT = re.compile(rf"{_JOINT.pattern}(?:[0-9]|(?<=[0-9].)[a-z])")
-_COMPOUND = re.compile(rf"(?<![a-z0-9])[a-z0-9]++(?:{_JOINT.pattern}[a-z0-9]++)++")
+_COMPOUND = re.compile(rf"(?<![a-z0-9])[a-z0-9]+(?:{_JOINT.pattern}[a-z0-9]+)+")
 _CAPITALS = re.compile(r"\b[A-Z]{2,}\b|(?<=\w )A\b")
 _COMMON = frozenset(
     """a about after all also am an and any are as at be because been before being between both but

@@ -20,7 +20,7 @@ from hei_store.indexing.reader import Found, Reader
 from hei_store.retrieval.grouping import labelled
 
 _SCAN_BELOW = 16_384  # rows; bounding them all costs no more than nominating some
-_PAIRS = 2**18  # of a query vector and a row, held at once
+_PAIRS, _ROWS = 2**18, 8192  # of a query vector and a row, and of rows, held at once
 _LEAST_WATCHED = 10  # leaders; fewer could all come early by luck
 _NOMINATING_RECALL = 0.8  # a good document has many chances to be nominated
 _SAMPLED = 16  # documents, for the typical score
@@ -119,7 +119,7 @@ class _Documents:
 
     def batches(self, slots: Array) -> Iterator[Array]:
         """Runs of whole groups, short enough for their scores to stay in cache."""
-        size = max(1, _PAIRS // len(self.queries))
+        size = min(_ROWS, 1 + _PAIRS // len(self.queries))
         starts = self._starts(slots)
         cuts = starts[np.flatnonzero(np.diff(starts // size, prepend=-1))].tolist()
         return (slots[start:stop] for start, stop in pairwise([*cuts, len(slots)]))
