@@ -12,13 +12,13 @@ from hei_store.core.vectors import unit
 
 SAMPLES_PER_ATOM = 48
 DAMPING = 0.5  # no damping, or full damping, needs 1.5 to 2 times the candidates
-ZERO = 64  # atoms are stored as 7-bit unsigned numbers around this
+ZERO = 8  # atoms are stored as 4-bit unsigned numbers around this
 _SPARSITY = (1, 1, 1, 4, 4, 4, 4, 4)  # atoms a row in each round: k-means, then sparse coding
 _TAKEN = -(2**30)
 
 
 class Atoms(NamedTuple):
-    tiles: Array  # uint8 (atoms / 16, width / 4, 64), laid out for `simd.activate_one`
+    tiles: Array  # uint8 (atoms / 16, width / 8, 64), laid out for `simd.activate_one`
     gram: Array  # int8 (atoms, atoms): 127 times the cosine of each pair
 
 
@@ -32,16 +32,16 @@ def atom_count(rows: int) -> int:
 
 @step
 def atom_norm(width: int) -> float:
-    """The length of a stored atom, at which its 7 bits span four standard deviations."""
-    return 16 * width**0.5  # type: ignore[no-any-return]
+    """The length of a stored atom, at which its 4 bits lose least."""
+    return 2.7 * width**0.5  # type: ignore[no-any-return]
 
 
 def _quantise(directions: Array) -> Atoms:
     count, width = directions.shape
     levels = np.clip(np.rint(directions * atom_norm.py_func(width)), 1 - ZERO, ZERO - 1)  # type: ignore[attr-defined]
-    tiles = aligned((count // TILE_ATOMS, width // 4, LINE), np.uint8)
-    quads = (levels + ZERO).reshape(-1, TILE_ATOMS, width // 4, 4)
-    tiles[:] = quads.transpose(0, 2, 1, 3).reshape(tiles.shape)
+    tiles = aligned((count // TILE_ATOMS, width // 8, LINE), np.uint8)
+    halves = (levels + ZERO).astype(np.uint8).reshape(-1, TILE_ATOMS, width // 8, 2, 4)
+    tiles[:] = (halves[..., 0, :] | halves[..., 1, :] << 4).swapaxes(1, 2).reshape(tiles.shape)
     gram = np.rint(directions @ directions.T * 127).astype(np.int8)
     return Atoms(tiles, gram)
 

@@ -1,11 +1,10 @@
 """From the recall that a user asks for to the effort that delivers it.
 
-Sample queries are answered by a full scan. For each true neighbour we note how many probes would
+Sample queries are answered by a full scan. For each true neighbour we note how low a floor would
 have found it, and how much slack its sketch needed. A recall target then reads both off, at a
 lower confidence bound.
 """
 
-from functools import lru_cache
 from statistics import NormalDist
 from typing import NamedTuple
 
@@ -18,45 +17,42 @@ from hei_store.core.atoms import Atoms
 from hei_store.core.codes import BIAS, Codes, Frame
 from hei_store.core.config import Metric
 from hei_store.core.generation import Generation
-from hei_store.core.hyperedges import pair_key
-from hei_store.core.jit import in_chunks, kernel, u64
-from hei_store.core.probes import MAX_PROBES, ProbeSpace
+from hei_store.core.jit import in_chunks, kernel
+from hei_store.core.probes import ProbeSpace
 from hei_store.core.query import (
+    SKETCH_ROOM,
     QuerySpace,
+    bound_by_sketch,
     closeness,
     code_product,
     prepare,
     query_space,
-    sketch_score,
 )
-from hei_store.core.search import Plan
+from hei_store.core.search import EXACT, Plan
 from hei_store.core.vectors import as_matrix
 from hei_store.errors import InputError
 
 QUERIES = 384
 MIN_QUERIES = 32
-_DEPTHS = 10, 100  # the values of k that are checked; the more demanding one counts
+_KS = 10, 100  # the values of k that are checked; the more demanding one counts
 MISSES = np.geomspace(0.0002, 0.5, 40)  # the shares of neighbours lost that the curves cover
 _PROBE_SHARE = 0.8  # of the misses that a target allows; sketches get the rest
-_MARGIN = 1.1  # real questions are a little harder than stored passages of the same closeness
+_MARGIN = 0.005  # real questions are a little harder than stored passages of the same closeness
 _CONFIDENCE = 1.64  # standard errors: 95%, one-sided
 _DUPLICATE = 0.99  # a closer row is the query itself or a copy, which would flatter the result
 _BLOCK = 1024  # rows that stay in cache while each query passes over them
-
-EXACT = Plan(np.inf, 0, 0.0, 0.0, np.inf, np.inf)
 
 
 class Calibration(NamedTuple):
     """Curves over `MISSES`, with infinity where the sample cannot tell."""
 
-    efforts: tuple[float, ...]
+    depths: tuple[float, ...]
     slacks: tuple[float, ...]
     easy: float
     hardest: float
-    fit: float  # the queries' mean cosine to their best pair, which falls as the data drifts
+    fit: float  # the queries' mean cosine to their strongest atoms, which falls as the data drifts
 
 
-@lru_cache(maxsize=256)
 def plan_for(calibration: Calibration | None, recall: float, budget: int = 0) -> Plan:
     if recall == 1:
         return EXACT
@@ -64,9 +60,9 @@ def plan_for(calibration: Calibration | None, recall: float, budget: int = 0) ->
     scan_slack = NormalDist().inv_cdf(1 - max(miss / 10, 1e-15))
     if calibration is None:
         return Plan(np.inf, budget, 0.0, 0.0, scan_slack, scan_slack)
-    effort = _MARGIN * _read_off(calibration.efforts, miss * _PROBE_SHARE)
+    depth = _MARGIN + _read_off(calibration.depths, miss * _PROBE_SHARE)
     slack = min(_read_off(calibration.slacks, miss * (1 - _PROBE_SHARE)), scan_slack)
-    return Plan(effort, budget, calibration.easy, calibration.hardest, max(slack, 1.0), scan_slack)
+    return Plan(depth, budget, calibration.easy, calibration.hardest, max(slack, 1.0), scan_slack)
 
 
 def _read_off(curve: tuple[float, ...], miss: float) -> float:
@@ -107,38 +103,30 @@ def _observe(
     vector: Array,
     neighbours: Array,
     spaces: tuple[QuerySpace, ProbeSpace],
-    order: Array,
     out: Array,
 ) -> float:
     """Return a query's fit, and fill `out` with four rows of facts about its neighbours.
 
-    They are the probes that find each, its closeness, its sketch's estimate and that estimate's
-    standard error. `order` maps pair keys to ranks, and is infinite before and after.
+    They are the best promise of each, its closeness, its sketch's estimate, and that estimate plus
+    one standard error. `neighbours` ends in `SKETCH_ROOM` spare entries.
     """
-    query = prepare(frame, vector, spaces[0])
-    fit = probes.rank_atoms(atoms, query, spaces[1])
-    keys = spaces[1].pairs[0, : probes.rank_pairs(atoms, spaces[1], MAX_PROBES)]
-    for rank in range(len(keys)):
-        order[keys[rank]] = rank + 1
-    for n, slot in enumerate(neighbours):
-        features, reach = codes.features[slot], np.inf
-        for a in range(selected):
-            for b in range(a):
-                reach = min(reach, order[u64(pair_key(features[a], features[b]))])
-        estimate, error = sketch_score(query, codes.sketches, slot)
-        out[0, n], out[1, n] = reach, closeness(query, codes, slot)
-        out[2, n], out[3, n] = estimate + query.slop, error * query.norm
-    for key in keys:
-        order[key] = np.inf
+    query, count = prepare(frame, vector, spaces[0]), len(neighbours) - SKETCH_ROOM
+    per_cosine, fit = probes.activate(atoms, query, spaces[1])
+    for n in range(count):
+        promise = probes.best_promise(atoms, spaces[1], codes.features[neighbours[n], :selected])
+        out[0, n] = promise / per_cosine if promise else -np.inf
+        out[1, n] = closeness(query, codes, neighbours[n])
+    for slack in range(2):
+        bound_by_sketch(query, codes.sketches, neighbours, count, slack, out[2 + slack])
     return fit
 
 
 def _curve(needs: Array) -> Array:
-    """For each of `MISSES`, the least setting that loses no more of `needs` (queries, depth)."""
-    queries, depth = needs.shape
+    """For each of `MISSES`, the least setting that loses no more of `needs` (queries, k)."""
+    queries, k = needs.shape
     settings = np.quantile(needs, 1 - np.geomspace(0.6, 5e-5, 200), method="higher")
     lost = (needs > settings[:, None, None]).mean(2)
-    bound = lost.mean(1) + _CONFIDENCE * lost.std(1) / queries**0.5 + 1 / (queries * depth)
+    bound = lost.mean(1) + _CONFIDENCE * lost.std(1) / queries**0.5 + 1 / (queries * k)
     return np.array([settings[bound <= miss].min(initial=np.inf) for miss in MISSES])
 
 
@@ -152,34 +140,32 @@ def calibrate(
 
     def study(part: slice) -> list[tuple[float, Array, Array]]:
         spaces = query_space(generation.width), probes.probe_space(len(atoms.gram))
-        order = np.full(64 * len(spaces[1].probed), np.inf, np.float32)
-        shape = len(queries[part]), max(_DEPTHS)
+        shape = len(queries[part]), max(_KS)
         scores, slots = np.empty(shape, np.float32), np.empty(shape, np.int64)
         _scan(frame, codes, live, queries[part], spaces[0], scores, slots)
         studied, selected = [], generation.config.views[0].k
         for vector, neighbours, truth in zip(queries[part], slots, scores, strict=True):
             if neighbours[-1] != heap.EMPTY:
-                facts = np.empty((4, len(neighbours)))
-                fit = _observe(
-                    frame, codes, atoms, selected, vector, neighbours, spaces, order, facts
-                )
-                studied.append((fit, truth, facts))
+                found = np.resize(neighbours.astype(np.uint32), len(neighbours) + SKETCH_ROOM)
+                facts = np.empty((4, len(found)), np.float32)
+                fit = _observe(frame, codes, atoms, selected, vector, found, spaces, facts)
+                studied.append((fit, truth, facts[:, : len(neighbours)]))
         return studied
 
     studied = [query for part in in_chunks(len(queries), 64, study) for query in part]
     if len(studied) < MIN_QUERIES:
         return None
     fits, scores, facts = (np.array(column) for column in zip(*studied, strict=True))
-    reach, close, estimate, error = facts.transpose(1, 0, 2)
-    efforts, slacks = [], []
-    for k in _DEPTHS:
-        difficulty = probes.difficulty.py_func(close[:, :k].min(1), fits)  # type: ignore[attr-defined]
-        efforts.append(_curve(reach[:, :k] / difficulty[:, None]))
-        slacks.append(_curve((scores[:, [k - 1]] - estimate[:, :k]) / (error[:, :k] + 1e-37)))
+    promise, close, estimate, above = facts.astype(float).transpose(1, 0, 2)
+    depths, slacks, error = [], [], above - estimate + 1e-37
+    for k in _KS:
+        expected = probes.expected_promise.py_func(close[:, :k].min(1), fits)  # type: ignore[attr-defined]
+        depths.append(_curve(expected[:, None] - promise[:, :k]))
+        slacks.append(_curve((scores[:, [k - 1]] - estimate[:, :k]) / error[:, :k]))
     return Calibration(
-        efforts=tuple(np.max(efforts, axis=0).tolist()),
+        depths=tuple(np.max(depths, axis=0).tolist()),
         slacks=tuple(np.max(slacks, axis=0).tolist()),
-        easy=float(np.quantile(close[:, : min(_DEPTHS)].min(1), 0.8)),
+        easy=float(np.quantile(close[:, : min(_KS)].min(1) / (fits + 1e-9), 0.7)),
         hardest=float(np.quantile(close.min(1), 0.02)) - 0.05,
         fit=float(fits.mean()),
     )

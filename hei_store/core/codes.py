@@ -63,6 +63,11 @@ def fit_frame(sample: Array, metric: Metric, rng: np.random.Generator) -> Frame:
     )
 
 
+NO_FRAME = Frame(
+    COSINE, 1.0, np.zeros(0, np.float32), np.zeros((0, 0), np.float32), np.zeros(0, np.uint32)
+)
+
+
 def sketch_lines(width: int) -> int:
     return round_up(width // 8 + 16, LINE) // LINE
 

@@ -10,9 +10,10 @@ from hei_store.core.arrays import Array, aligned, pack
 from hei_store.core.config import DEFAULT_RECALL, HEIConfig, recall_target, whole_number
 from hei_store.core.generation import Generation
 from hei_store.core.jit import in_chunks
+from hei_store.core.pinning import Pinned
 from hei_store.core.search import Plan
 from hei_store.core.snapshot import Allowed, Explanation, Segment, Snapshot
-from hei_store.core.vectors import METRIC_CODES, as_floats, as_matrix, as_query, rank_into
+from hei_store.core.vectors import as_floats, as_matrix, as_query
 from hei_store.errors import InputError
 
 
@@ -22,9 +23,9 @@ class HEIIndex:
     For rows that change, or that have text and metadata, use `Collection`.
     """
 
-    def __init__(self, vectors: Array, snapshot: Snapshot) -> None:
-        self.vectors, self.snapshot = vectors, snapshot
-        self.config = snapshot.generation.config
+    def __init__(self, snapshot: Snapshot) -> None:
+        self.snapshot, self.vectors = snapshot, snapshot.vectors
+        self.config, self.dimension = snapshot.generation.config, snapshot.generation.dimension
 
     @classmethod
     def build(cls, vectors: ArrayLike, config: HEIConfig | None = None) -> Self:
@@ -41,15 +42,12 @@ class HEIIndex:
         learned = Generation.learn(config, matrix[generation.sample_of(config, rows)], rows)
         codes = learned.encode(matrix)
         segment = Segment.of(learned, 0, rows, learned.invert(codes.features, 0))
-        snapshot = Snapshot(learned, codes, Allowed(pack(np.ones(rows, bool)), rows), [segment])
-        return cls(matrix, snapshot.calibrated(matrix[calibration.sample_queries(rows)]))
+        live = Allowed(pack(np.ones(rows, bool)), rows)
+        snapshot = Snapshot(learned, codes, live, [segment], vectors=matrix)
+        return cls(snapshot.calibrated(matrix[calibration.sample_queries(rows)]))
 
     def __len__(self) -> int:
         return len(self.vectors)
-
-    @property
-    def dimension(self) -> int:
-        return int(self.vectors.shape[1])
 
     def search(
         self, query: ArrayLike, k: int = 10, recall: float | None = None, budget: int | None = None
@@ -60,17 +58,19 @@ class HEIIndex:
         a `budget` of candidates. A matrix of queries gives matrices, computed on a thread pool,
         in which row -1 and score -inf pad any answer that the paper's views leave short.
         """
-        k, plan = min(whole_number("k", k), len(self.vectors)), self._plan(recall, budget)
+        k, plan, snapshot = whole_number("k", k), self._plan(recall, budget), self.snapshot
         queries = as_floats(query, "The query")
+        if queries.shape == (self.dimension,):
+            return snapshot.nearest(queries, k, plan)
         if queries.ndim != 2:
-            return self._search(self._query(queries), k, plan)
-        queries = as_matrix(queries, self.config.metric, self.dimension)
+            self._query(queries)  # says what is wrong with the shape
+        queries, k = as_matrix(queries, self.config.metric, self.dimension), min(k, len(self))
         rows = np.full((len(queries), k), -1, np.int64)
         scores = np.full((len(queries), k), -np.inf, np.float32)
 
         def answer(part: slice) -> None:
             for q in range(part.start, part.stop):
-                found, exact = self._search(queries[q], k, plan)
+                found, exact = snapshot.nearest(queries[q], k, plan)
                 rows[q, : len(found)], scores[q, : len(found)] = found, exact
 
         in_chunks(len(queries), 64, answer)
@@ -97,20 +97,11 @@ class HEIIndex:
         self.snapshot = self.snapshot.calibrated(checked)
 
     def _query(self, query: ArrayLike) -> Array:
-        return as_query(query, self.config.metric, self.vectors.shape[1])
+        return as_query(query, self.config.metric, self.dimension)
 
-    def _plan(self, recall: float | None, budget: int | None) -> Plan:
+    def _plan(self, recall: float | None, budget: int | None) -> Pinned[Plan]:
         if budget is None:
             return self.snapshot.plan(DEFAULT_RECALL if recall is None else recall_target(recall))
         if recall is not None:
             raise InputError("Give either recall or budget, not both.")
         return self.snapshot.plan(DEFAULT_RECALL, min(whole_number("budget", budget), 2**32))
-
-    def _search(self, query: Array, k: int, plan: Plan) -> tuple[Array, Array]:
-        snapshot = self.snapshot
-        slots = snapshot.shortlist(query, k, plan, snapshot.live)
-        k = min(k, len(slots))
-        rows, scores = np.empty(k, np.int64), np.empty(k, np.float32)
-        if k:
-            rank_into(self.vectors, slots, query, METRIC_CODES[self.config.metric], rows, scores)
-        return rows, scores

@@ -69,6 +69,11 @@ def step(function: F) -> F:
     return cast(F, numba.njit(**_OPTIONS, no_cpython_wrapper=True, forceinline=True)(function))
 
 
+def routine(function: F) -> F:
+    """A `step` that is too large to copy into each of its callers."""
+    return cast(F, numba.njit(**_OPTIONS, no_cpython_wrapper=True)(function))
+
+
 def reduction(function: F) -> F:
     """A `step` that may sum in any order, and so vectorise. Sum in float64, so that CPUs agree."""
     options = {**_OPTIONS, "no_cpython_wrapper": True, "fastmath": {"reassoc"}}

@@ -11,34 +11,34 @@ import numpy as np
 from hei_store.core import heap
 from hei_store.core.arrays import LINE, Array, aligned
 from hei_store.core.codes import Codes
-from hei_store.core.jit import f32, i64, step, u64
-from hei_store.core.postings import PADDING
-from hei_store.core.query import Query, closeness, code_score, sketch_score
-from hei_store.core.simd import prefetch
+from hei_store.core.jit import f32, i32, i64, routine, step, u64
+from hei_store.core.query import Query, bound_by_sketch, closeness, code_score
+from hei_store.core.simd import at_least, count_bits, lowest_bit, prefetch
 
 # What `Funnel.tally` counts.
 PATH, PROBES, CANDIDATES, REFINED, SHORTLISTED = range(5)
-_SKETCHES_AHEAD, _CODES_AHEAD = 32, 6
+CHUNK = 4096  # candidates that are narrowed together, and stay in the first-level cache
+_CODE_LINES_AHEAD = 96
 
 
 class Funnel(NamedTuple):
     """Room for one search's rows at each stage."""
 
-    slots: Array  # uint32 (2, room): the candidates at hand, and the shortlist
-    bounds: Array  # float32 (2, room): their upper bounds
-    heap_scores: Array  # float32 (3 * k,): the leaders' lower bounds, then a heap of seeds
-    heap_slots: Array  # int64 (3 * k,)
+    slots: Array  # uint32 (3, room): candidates; postings, or those to refine; the shortlist
+    bounds: Array  # float32 (3, room): their upper bounds
+    heap_scores: Array  # float32 (k,): the leaders' lower bounds
+    heap_slots: Array  # int64 (k,)
     unseen: Array  # uint64 bitmap of the slots that may still become candidates
     tally: Array  # int64 (5,)
 
 
 def funnel(slots: int, k: int) -> Funnel:
-    room = slots + LINE + PADDING
+    room = max(slots, CHUNK) // 1024 * 1024 + 1024 + 5 * LINE  # rows start in different cache sets
     return Funnel(
-        aligned((2, room), np.uint32),
-        aligned((2, room), np.float32),
-        aligned((3 * k,), np.float32),
-        aligned((3 * k,), np.int64),
+        aligned((3, room), np.uint32),
+        aligned((3, room), np.float32),
+        aligned((k,), np.float32),
+        aligned((k,), np.int64),
         aligned((room // 64,), np.uint64),
         aligned((5,), np.int64),
     )
@@ -54,27 +54,22 @@ def begin(funnel: Funnel, allowed: Array, k: int) -> None:
 
 
 @step
-def _prefetch_row(rows: Array, slot: int) -> None:
-    for line in range(rows.shape[1] * rows.itemsize // LINE):
-        prefetch(rows, slot, line)
-
-
-@step
 def _refine(query: Query, codes: Codes, funnel: Funnel, count: int, k: int, spread: float) -> None:
-    """Score the first `count` candidates by int8 code, to raise the bar and fill the shortlist."""
-    slots, bounds = funnel.slots[0], funnel.bounds[0]
+    """Score the `count` chosen candidates by int8 code, to raise the bar and fill the shortlist."""
+    slots, bounds, lines = funnel.slots[1], funnel.bounds[1], codes.int8.shape[1] // LINE
     leaders, leader_slots = funnel.heap_scores[:k], funnel.heap_slots[:k]
-    kept, refined = u64(funnel.tally[SHORTLISTED]), 0
-    for c in range(count + _CODES_AHEAD):
+    kept, refined, ahead = u64(funnel.tally[SHORTLISTED]), 0, _CODE_LINES_AHEAD // lines + 1
+    for c in range(count + ahead):
         if c < count and bounds[c] >= leaders[0]:
-            _prefetch_row(codes.int8, slots[c])
+            for line in range(lines):
+                prefetch(codes.int8, slots[c], line)
             prefetch(codes.terms, slots[c], 0)
-        at = u64(c - _CODES_AHEAD)
-        if c >= _CODES_AHEAD and bounds[at] >= leaders[0]:
+        at = u64(c - ahead)
+        if c >= ahead and bounds[at] >= leaders[0]:
             score, error = code_score(query, codes, slots[at], spread)
             refined += 1
             if score + error >= leaders[0]:
-                funnel.slots[1, kept], funnel.bounds[1, kept] = slots[at], score + error
+                funnel.slots[2, kept], funnel.bounds[2, kept] = slots[at], score + error
                 kept += u64(1)
                 heap.offer(leaders, leader_slots, score - error, slots[at])
     funnel.tally[SHORTLISTED] = kept
@@ -82,66 +77,81 @@ def _refine(query: Query, codes: Codes, funnel: Funnel, count: int, k: int, spre
 
 
 @step
-def _bound_by_sketch(
-    query: Query, sketches: Array, funnel: Funnel, count: int, slack: float
-) -> None:
-    slots, bounds, margin = funnel.slots[0], funnel.bounds[0], f32(slack) * query.norm
-    for c in range(min(count, _SKETCHES_AHEAD)):
-        _prefetch_row(sketches, slots[c])
-    for c in range(count):
-        _prefetch_row(sketches, slots[c + _SKETCHES_AHEAD])
-        estimate, error = sketch_score(query, sketches, slots[c])
-        bounds[c] = estimate + margin * error + query.slop
+def _choose(funnel: Funnel, count: int, least: float) -> int:
+    """Move the candidates whose bound reaches `least` to those to refine. Return how many."""
+    slots, bounds, chosen = funnel.slots[0], funnel.bounds[0], u64(0)
+    for start in range(0, count, 64):
+        bits = at_least(bounds, start, least)
+        while bits:
+            at = lowest_bit(bits, start)
+            funnel.slots[1, chosen], funnel.bounds[1, chosen] = slots[at], bounds[at]
+            bits, bounds[at], chosen = bits & (bits - u64(1)), np.nan, chosen + u64(1)
+    return i64(chosen)  # type: ignore[no-any-return]
 
 
 @step
-def _bring_best_forward(funnel: Funnel, count: int, k: int) -> None:
-    """Swap the `2 * k` best bounds to the front, so that the bar starts high."""
-    slots, bounds = funnel.slots[0], funnel.bounds[0]
-    best, places = funnel.heap_scores[k : 3 * k], funnel.heap_slots[k : 3 * k]
-    heap.clear(best, places)
-    for c in range(count):
-        heap.offer(best, places, bounds[c], c)
-    front = u64(0)
-    for c in range(count):
-        if bounds[c] >= best[0]:
-            slots[front], slots[c] = slots[c], slots[front]
-            bounds[front], bounds[c] = bounds[c], bounds[front]
-            front += u64(1)
+def _reaching(bounds: Array, count: int, least: float) -> int:
+    reached = 0
+    for start in range(0, count, 64):
+        reached += count_bits(at_least(bounds, start, least))
+    return reached
 
 
 @step
-def _keep_reaching(slots: Array, bounds: Array, start: int, stop: int, bar: float) -> int:
-    """Move to the front those of a range whose bound reaches the bar. Return how many."""
-    kept = u64(0)
-    for c in range(u64(start), u64(stop)):
-        slot, bound = slots[c], bounds[c]
-        slots[kept], bounds[kept] = slot, bound
-        kept += u64(bound >= bar)
-    return i64(kept)  # type: ignore[no-any-return]
+def _cut(bounds: Array, count: int, low: float, high: float, wanted: int) -> float:
+    """A bound from `low` to `high` that about `wanted` candidates reach, and no fewer."""
+    for _ in range(16):
+        middle = f32(0.5) * low + f32(0.5) * high
+        reached = _reaching(bounds, count, middle)
+        low, high = (middle, high) if reached >= wanted else (low, middle)
+        if wanted <= reached <= wanted + wanted // 2:
+            break
+    return low
 
 
 @step
+def _span(values: Array) -> tuple[float, float]:
+    """The least and greatest of some floats, by way of integers that order as they do."""
+    bits, low, high = values.view(np.int32), i32(2**31 - 1), i32(-(2**31))
+    for i in range(len(bits)):
+        low, high = i32(min(low, _ordered(bits[i]))), i32(max(high, _ordered(bits[i])))
+    return i32(_ordered(low)).view(np.float32), i32(_ordered(high)).view(np.float32)
+
+
+@step
+def _ordered(bits: int) -> int:
+    return i32(bits ^ i32(i32(bits >> 31) & i32(0x7FFFFFFF)))  # type: ignore[no-any-return]
+
+
+@routine
 def narrow(query: Query, codes: Codes, funnel: Funnel, count: int, k: int, slack: float) -> None:
-    """Take `count` new candidates through both approximations.
+    """Take the first `count` candidates through both approximations.
 
     A sketch's bound is `slack` standard errors above its estimate. Infinite slack skips the
     sketch, and takes the int8 code's error at its worst, which makes the search exact.
     """
-    slots, bounds, seeds, spread = funnel.slots[0], funnel.bounds[0], 0, f32(1)
+    bounds, spread = funnel.bounds[0], f32(1)
     funnel.tally[CANDIDATES] += count
     if slack == np.inf:
         for c in range(count):
             bounds[c] = np.inf
-    else:
+    elif count:
         spread = f32(min(1.0, (slack + 2) / codes.int8.shape[1] ** 0.5))
-        _bound_by_sketch(query, codes.sketches, funnel, count, slack)
-        if funnel.heap_scores[0] == -np.inf and count > 2 * k:
-            _bring_best_forward(funnel, count, k)
-            seeds = 2 * k
-    for start, stop in ((0, seeds), (seeds, count)):
-        reaching = _keep_reaching(slots, bounds, start, stop, funnel.heap_scores[0])
-        _refine(query, codes, funnel, reaching, k, spread)
+        bound_by_sketch(query, codes.sketches, funnel.slots[0], count, slack, bounds)
+    for c in range(count, count + 64):
+        bounds[c] = np.nan  # reaches nothing
+    # The best go first, in growing tiers, so that the bar has risen before the rest are tried.
+    low, high = _span(bounds[:count])
+    wanted = k + k // 2 + 4
+    while count:
+        least = low = max(low, funnel.heap_scores[0])
+        if low < high and _reaching(bounds, count, low) > 2 * wanted:
+            least = high = _cut(bounds, count, low, high, wanted)
+        chosen = _choose(funnel, count, least)
+        _refine(query, codes, funnel, chosen, k, spread)
+        if least <= low:
+            break
+        wanted *= 3
 
 
 @step
@@ -156,7 +166,9 @@ def least_closeness(query: Query, codes: Codes, funnel: Funnel, k: int) -> float
 @step
 def finish(funnel: Funnel) -> int:
     """Drop from the shortlist what the final bar has passed. Return its length."""
-    listed = funnel.tally[SHORTLISTED]
-    kept = _keep_reaching(funnel.slots[1], funnel.bounds[1], 0, listed, funnel.heap_scores[0])
+    slots, bounds, kept = funnel.slots[2], funnel.bounds[2], u64(0)
+    for c in range(funnel.tally[SHORTLISTED]):
+        slots[kept] = slots[c]
+        kept += u64(bounds[c] >= funnel.heap_scores[0])
     funnel.tally[SHORTLISTED] = kept
-    return kept
+    return i64(kept)  # type: ignore[no-any-return]

@@ -1,10 +1,10 @@
-"""The order in which a query probes pairs of atoms, and how many it needs.
+"""Which pairs of atoms a query probes.
 
-A pair's promise is the query's cosine to the sum of its two atoms, `(s_a + s_b) / |a + b|`.
-Strengths are rounded to 256 levels so that counting sorts can do all of the ordering.
+The query activates every atom, to one of 256 levels. A pair's *promise* is the sum of its two
+levels, less what the stronger atom already explains of the weaker: the same damping by which rows
+pick their atoms. A search probes every pair whose promise reaches a *floor*, so nothing is sorted.
 """
 
-from math import comb
 from typing import NamedTuple
 
 import numpy as np
@@ -14,125 +14,141 @@ from hei_store.core.atoms import Atoms, atom_norm, code_offset
 from hei_store.core.hyperedges import pair_key
 from hei_store.core.jit import f32, i32, i64, step, u64
 from hei_store.core.query import Query
-from hei_store.core.simd import activate_one
+from hei_store.core.simd import activate_one, at_least, count_bits, damp, lowest_bit, prefetch
 
-MIN_PROBES, MAX_PROBES = 16, 16_384
-_POOL = 2  # pairs weighed for each one wanted; the rest are too weak to gain enough by it
-_LEVELS = 256
-# 128 / |a + b|, by the atoms' entry in the Gram matrix plus 128.
-_WEIGHTS = np.rint(128 / np.sqrt(np.maximum(2 + np.arange(-128, 128) / 63.5, 1))).astype(np.uint8)
+MAX_PROBES = 32_768  # in one round
+NO_FLOOR = 511  # above any promise
+_DAMPING = 1.3
+_STRONGEST, _ROWS_AHEAD = 8, 6
 
-# Across models, corpora, values of k and kinds of query, the probes that reach a given recall fall
-# exponentially with two cosines: the query's to its k-th neighbour, and to its best pair. So
-# calibration has only the factor in front to find, and easy queries stop early.
-_PER_CLOSENESS, _PER_FIT = 8.0, 3.0
+# Across models, corpora, values of k and kinds of query, the floor that reaches a given recall
+# rises with two cosines: the query's to its k-th neighbour, and to its strongest atoms. So
+# calibration has only an offset to find, and easy queries stop early.
+_PER_CLOSENESS, _PER_FIT = 0.55, 0.85
 
 
 class ProbeSpace(NamedTuple):
-    """Room to rank one query's pairs."""
+    """Room to choose one query's pairs."""
 
-    strengths: Array  # int32 (2, atoms): each atom's level, and the atoms worth sorting
-    ranked: Array  # uint16 (2, atoms): atoms by falling level, and those levels
-    counts: Array  # uint32 (2, 514): atoms at or above each level, and a sort's buckets
-    pairs: Array  # uint32 (3, pool): the keys in order, then the pool's keys and buckets
-    probed: Array  # uint64 bitmap of keys
+    activations: Array  # int32 (atoms,)
+    levels: Array  # uint8 (2, atoms): each atom's own, and damped by one stronger atom
+    strong: Array  # uint16 (atoms,): atoms that can lead a pair
+    masks: Array  # uint64 (2, room): sets of 64 partners, and `leader << 32 | first partner`
+    keys: Array  # uint32 (room,)
+
+
+class Activation(NamedTuple):
+    per_cosine: float  # levels
+    fit: float  # the query's mean cosine to its strongest atoms
 
 
 def probe_space(atoms: int) -> ProbeSpace:
+    room = MAX_PROBES + atoms if atoms else 0
     return ProbeSpace(
-        aligned((2, atoms), np.int32),
-        aligned((2, atoms), np.uint16),
-        aligned((2, 2 * _LEVELS + 2), np.uint32),
-        aligned((3, 2 * _POOL * MAX_PROBES), np.uint32),
-        aligned((comb(atoms, 2) // 64 + 1,), np.uint64),
+        aligned((atoms,), np.int32),
+        aligned((2, atoms), np.uint8),
+        aligned((atoms,), np.uint16),
+        aligned((2, room), np.uint64),
+        aligned((room,), np.uint32),
     )
 
 
 @step
-def difficulty(closeness: float, fit: float) -> float:
-    """What a query needs of probes, relative to others."""
-    return np.exp(-_PER_CLOSENESS * closeness - _PER_FIT * fit)  # type: ignore[no-any-return]
+def expected_promise(closeness: float, fit: float) -> float:
+    """What the floor is measured down from, as a sum of cosines."""
+    return _PER_CLOSENESS * closeness + _PER_FIT * fit
 
 
 @step
-def rank_atoms(atoms: Atoms, query: Query, space: ProbeSpace) -> float:
-    """Sort the atoms that the query activates. Return its fit: its cosine to its best pair."""
-    code, levels, active = query.space.bytes[0], space.strengths[0], space.strengths[1]
-    activate_one(atoms.tiles, code, levels)
-    offset, top = code_offset(code), i32(1)
-    for a in range(len(levels)):
-        top = i32(max(top, i32(levels[a] - offset)))
-    to_level = f32(_LEVELS - 0.5) / f32(top)
-    for a in range(len(levels)):
-        levels[a] = i32(max(f32(i32(levels[a] - offset)) * to_level, f32(0)))
-    count = u64(0)
-    for a in range(len(levels)):
-        active[count] = a
-        count += u64(levels[a] > 0)
-    above, cursor = space.counts[0], space.counts[1]
-    for level in range(len(above)):
-        above[level] = 0
-    for i in range(count):
-        above[u64(levels[u64(active[i])])] += 1
-    for level in range(_LEVELS - 1, -1, -1):
-        cursor[level] = above[level + 1]
-        above[level] += above[level + 1]
-    for i in range(count):
-        level = u64(levels[u64(active[i])])
-        space.ranked[0, cursor[level]], space.ranked[1, cursor[level]] = active[i], level
-        cursor[level] += 1
-    if count < 2:
-        return 0.0
-    weight = _WEIGHTS[atoms.gram[space.ranked[0, 0], space.ranked[0, 1]] + 128] / 128
-    strength = (i64(space.ranked[1, 0]) + space.ranked[1, 1]) / to_level * query.peak / 127
-    return strength * weight / (query.norm * atom_norm(len(code)))  # type: ignore[no-any-return]
-
-
-@step
-def _partners(space: ProbeSpace, i: int, least_sum: int) -> int:
-    """How many ranked atoms reach `least_sum` together with the `i`-th."""
-    return i64(space.counts[0, u64(max(least_sum - i64(space.ranked[1, u64(i)]), 0))])  # type: ignore[no-any-return]
-
-
-@step
-def _least_sum(space: ProbeSpace, pairs: int) -> int:
-    """The highest sum of two levels that at least this many pairs reach."""
-    low, high, active = 0, 2 * _LEVELS, i64(space.counts[0, 0])
+def _mean_of_strongest(levels: Array) -> float:
+    low, high = 0, 256  # at least `_STRONGEST` atoms reach the one, and fewer the other
     while high - low > 1:
         middle, reached = (low + high) >> 1, 0
-        for i in range(active):
-            more = _partners(space, i, middle) - i - 1
-            if more <= 0 or reached >= pairs:
-                break
-            reached += more
-        low, high = (middle, high) if reached >= pairs else (low, middle)
-    return low
+        for start in range(0, len(levels), 64):
+            reached += count_bits(at_least(levels, start, middle))
+        low, high = (middle, high) if reached >= _STRONGEST else (low, middle)
+    excess = i32(0)
+    for a in range(len(levels)):
+        excess = i32(excess + max(i32(i32(levels[a]) - i32(low)), i32(0)))
+    return low + excess / _STRONGEST  # type: ignore[no-any-return]
 
 
 @step
-def rank_pairs(atoms: Atoms, space: ProbeSpace, count: int) -> int:
-    """Put the keys of up to `count` pairs in `space.pairs[0]`, best first. Return how many."""
-    ordered, keys, buckets = space.pairs[0], space.pairs[1], space.pairs[2]
-    atom, level, cursor = space.ranked[0], space.ranked[1], space.counts[1]
-    least_sum, size = _least_sum(space, _POOL * count), u64(0)
-    for bucket in range(len(cursor)):
-        cursor[bucket] = 0
-    for i in range(space.counts[0, 0]):
-        stop = min(_partners(space, i, least_sum), i + 1 + len(keys) - i64(size))
-        if stop <= i + 1:
-            break
-        like = atoms.gram[atom[i]]
-        for j in range(u64(i + 1), u64(stop)):
-            promise = (u64(level[i]) + level[j]) * _WEIGHTS[u64(like[atom[j]] + 128)] >> u64(7)
-            keys[size], buckets[size] = pair_key(atom[i], atom[j]), u64(2 * _LEVELS) - promise
-            size += u64(1)
-    for p in range(size):
-        cursor[buckets[p] + u64(1)] += 1
-    total = u64(0)
-    for bucket in range(len(cursor)):
-        total += cursor[bucket]
-        cursor[bucket] = total
-    for p in range(size):
-        ordered[cursor[buckets[p]]] = keys[p]
-        cursor[buckets[p]] += 1
-    return min(count, i64(size))
+def activate(atoms: Atoms, query: Query, space: ProbeSpace) -> Activation:
+    """Fill `space.levels[0]`."""
+    code, raw, levels = query.space.bytes[0], space.activations, space.levels[0]
+    activate_one(atoms.tiles, code, raw)
+    offset, top = code_offset(code), i32(1)
+    for a in range(len(raw)):
+        top = i32(max(top, i32(raw[a] - offset)))
+    to_level = f32(255.5) / f32(top)
+    for a in range(len(raw)):
+        levels[a] = i32(max(f32(i32(raw[a] - offset)) * to_level, f32(0)))
+    per_cosine = to_level * 127.0 * atom_norm(len(code)) * max(query.norm / query.peak, 1.0)
+    return Activation(per_cosine, _mean_of_strongest(levels) / per_cosine)
+
+
+@step
+def _damp_by(atoms: Atoms, space: ProbeSpace, leader: int) -> None:
+    level = i64(space.levels[0, leader])
+    damp(space.levels, atoms.gram[leader], level, int(level * (_DAMPING * 128 / 127)))
+
+
+@step
+def best_promise(atoms: Atoms, space: ProbeSpace, features: Array) -> int:
+    """The highest floor at which a row with these atoms is a candidate; 0 if there is none."""
+    best = 0
+    for leader in features:
+        _damp_by(atoms, space, leader)
+        for partner in features:
+            if partner != leader and space.levels[1, partner]:
+                best = max(best, i64(space.levels[0, leader]) + i64(space.levels[1, partner]))
+    return best
+
+
+@step
+def _list_leaders(space: ProbeSpace, floor: int) -> int:
+    count = u64(0)
+    for start in range(0, len(space.strong), 64):
+        bits = at_least(space.levels[0], start, (floor + 1) >> 1)
+        while bits:
+            space.strong[count] = lowest_bit(bits, start)
+            bits, count = bits & (bits - u64(1)), count + u64(1)
+    return i64(count)  # type: ignore[no-any-return]
+
+
+@step
+def pairs_between(atoms: Atoms, space: ProbeSpace, floor: int, ceiling: int) -> int:
+    """List in `space.keys` the pairs with `1 <= floor <= promise < ceiling`.
+
+    Returns how many, or -1 if there are more than `MAX_PROBES`.
+    """
+    levels, damped = space.levels[0], space.levels[1]
+    masks, origins = space.masks[0], space.masks[1]
+    leaders, listed, pairs = space.strong[: _list_leaders(space, floor)], u64(0), 0
+    for i in range(-_ROWS_AHEAD, len(leaders)):
+        if i + _ROWS_AHEAD < len(leaders):
+            for line in range(len(levels) // 64):
+                prefetch(atoms.gram, leaders[i + _ROWS_AHEAD], line)
+        if i < 0:
+            continue
+        leader = leaders[i]
+        _damp_by(atoms, space, leader)
+        least, most = max(floor - i64(levels[leader]), 1), max(ceiling - i64(levels[leader]), 1)
+        for start in range(0, len(levels), 64):
+            bits = at_least(damped, start, least) & ~at_least(damped, start, most)
+            masks[listed], origins[listed] = bits, u64(leader) << u64(32) | u64(start)
+            listed += u64(bits != 0)
+            pairs += count_bits(bits)
+        if pairs > MAX_PROBES:
+            return -1
+    # One flat loop, as a loop for each mask would be mispredicted each time.
+    at, kept, bits = u64(0), u64(0), masks[0]
+    for _ in range(pairs):
+        leader, partner = origins[at] >> u64(32), lowest_bit(bits, origins[at] & u64(0xFFFF))
+        space.keys[kept] = pair_key(leader, partner)
+        kept += u64((levels[partner] < levels[leader]) | (partner < leader))  # once for a tie
+        bits &= bits - u64(1)
+        following, done = masks[at + u64(1)], u64(bits == 0)
+        at, bits = at + done, bits | (following & (u64(0) - done))
+    return i64(kept)  # type: ignore[no-any-return]

@@ -10,10 +10,6 @@ from hei_store.core.codes import (
     NORM,
     RESIDUAL,
     SCALE,
-    SKETCH_BIAS,
-    SKETCH_ERROR,
-    SKETCH_SCALE,
-    SKETCH_SIGNS,
     Codes,
     Frame,
     enter_frame,
@@ -21,9 +17,10 @@ from hei_store.core.codes import (
     sketch_lines,
 )
 from hei_store.core.jit import f32, i32, step, u64
-from hei_store.core.simd import bit_plane, dot_code, dot_signs
+from hei_store.core.simd import BATCH, SKETCHES_AHEAD, bit_plane, dot_code, prefetch, score_sketches
 from hei_store.core.vectors import EUCLIDEAN, dot
 
+SKETCH_ROOM = SKETCHES_AHEAD + BATCH
 _WORD_TOP = 2047  # 127 * 2047 * 8192 dimensions just fits in 31 bits
 _ROUNDING = 1e-6  # covers a few float32 roundings, the final score's included
 
@@ -35,6 +32,7 @@ class QuerySpace(NamedTuple):
     bytes: Array  # int8 (2, width): 8 bits to meet the atoms, then 4-bit levels
     words: Array  # int16 (width,), to meet the int8 codes
     planes: Array  # uint64 (lines, 4, 8), the levels' bits, to meet the sketches
+    factors: Array  # float32 (4,), for `simd.score_sketches`
 
 
 class Query(NamedTuple):
@@ -54,6 +52,7 @@ def query_space(width: int) -> QuerySpace:
         aligned((2, width), np.int8),
         aligned((width,), np.int16),
         aligned((sketch_lines(width), 4, 8), np.uint64),
+        aligned((4,), np.float32),
     )
 
 
@@ -81,14 +80,26 @@ def prepare(frame: Frame, vector: Array, space: QuerySpace) -> Query:
 
 
 @step
-def sketch_score(query: Query, sketches: Array, slot: int) -> tuple[float, float]:
-    """An unbiased estimate of the ranking score, and its standard error for a unit query."""
-    row, end = u64(slot), u64(sketches.shape[1])
-    signed = f32(i32(2 * dot_signs(sketches, slot, query.space.planes) - query.level_sum))
-    centred = signed - f32(7.5) * sketches[row, end - u64(SKETCH_SIGNS)]
-    scale = sketches[row, end - u64(SKETCH_SCALE)] * (query.peak * f32(1 / 7.5))
-    estimate = sketches[row, end - u64(SKETCH_BIAS)] + scale * centred
-    return estimate, sketches[row, end - u64(SKETCH_ERROR)]
+def bound_by_sketch(
+    query: Query, sketches: Array, slots: Array, count: int, slack: float, out: Array
+) -> None:
+    """Estimate the ranking scores of `count > 0` slots without bias, plus `slack` standard errors.
+
+    `slots` and `out` have `SKETCH_ROOM` more entries, which are overwritten.
+    """
+    by, unit = query.space.factors, query.peak * f32(1 / 7.5)
+    by[0], by[1], by[2] = 2 * unit, -query.peak, -query.level_sum * unit
+    by[3] = slack * query.norm
+    last = slots[count - 1]
+    for c in range(u64(count), u64(count + SKETCH_ROOM)):
+        slots[c] = last
+    for c in range(min(count, SKETCHES_AHEAD)):
+        for line in range(len(query.space.planes)):
+            prefetch(sketches, slots[c], line)
+    for start in range(0, count, BATCH):
+        score_sketches(sketches, slots, start, query.space.planes, by, out)
+    for c in range(count):
+        out[c] += query.slop
 
 
 @step

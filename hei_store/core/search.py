@@ -4,26 +4,27 @@ from typing import NamedTuple
 
 import numpy as np
 
-from hei_store.core import narrowing, probes
+from hei_store.core import codes, narrowing, probes, vectors
 from hei_store.core.arrays import Array
-from hei_store.core.atoms import Atoms
+from hei_store.core.atoms import NO_ATOMS, Atoms
 from hei_store.core.codes import Codes, Frame
 from hei_store.core.jit import i64, kernel, step, u64
-from hei_store.core.narrowing import CANDIDATES, PATH, PROBES, Funnel
-from hei_store.core.postings import PADDING
-from hei_store.core.probes import MAX_PROBES, MIN_PROBES, ProbeSpace
-from hei_store.core.query import Query, QuerySpace, prepare
+from hei_store.core.narrowing import CANDIDATES, CHUNK, PATH, PROBES, Funnel
+from hei_store.core.pinning import kind_of, unpin
+from hei_store.core.postings import NO_POSTINGS, PADDING
+from hei_store.core.probes import NO_FLOOR, ProbeSpace
+from hei_store.core.query import Query, QuerySpace, prepare, query_space
 from hei_store.core.simd import copy_line, lowest_bit, prefetch
 
 PATHS = "exact scan", "sketch scan", "hyperedges"
 EXACT_SCAN, SKETCH_SCAN, HYPEREDGES = range(3)
+UNSOUND = -1  # what `search` returns for a query that `vectors.as_query` refuses
 
 # Costs, in units of scanning one cache line of sketches. They are the same on every CPU, so that
 # every CPU takes the same path to the same hits.
-_EXACT_BELOW = 1024  # rows; so few that sketches save nothing
-_START_COST, _PROBE_COST, _POSTING_COST = 3000, 10, 1
-_GROWTH = 6  # the most that one round of probes exceeds the last by
-_SCAN_CHUNK = 4096
+_EXACT_BELOW = 256  # rows; so few that sketches save nothing
+_START_COST, _PROBE_COST, _POSTING_COST = 3000, 8, 2
+_STRIDE = 0.12  # the most that the floor falls in a round, in cosines
 
 
 class Lists(NamedTuple):
@@ -41,14 +42,15 @@ class Tables(NamedTuple):
     atoms: Atoms
     segments: tuple[Lists, Lists]
     sealed: int  # the slots from here on are the tail, which has no postings and is scanned
+    vectors: Array  # float32 (slots, dimension), or empty if the caller does stage 2
 
 
 class Plan(NamedTuple):
     """What one recall target asks of a search."""
 
-    effort: float  # probes for each unit of `probes.difficulty`; infinite to scan
+    depth: float  # of the floor, below `probes.expected_promise`; infinite to scan
     budget: int  # if positive, probe up to this many candidates instead; scan if pairs run out
-    easy: float  # the closeness that the first round of probes assumes
+    easy: float  # the closeness that the first round assumes, as a multiple of the query's fit
     hardest: float  # the least closeness that calibration speaks for
     slack: float  # standard errors allowed to a candidate's sketch
     scan_slack: float  # the same in a scan; infinite for an exact one
@@ -60,12 +62,38 @@ class Scratch(NamedTuple):
     funnel: Funnel
 
 
+class _Run(NamedTuple):
+    """One search in progress."""
+
+    tables: Tables
+    plan: Plan
+    query: Query
+    space: ProbeSpace
+    funnel: Funnel
+    k: int
+
+
+def scratch(width: int, atoms: int, slots: int, k: int) -> Scratch:
+    return Scratch(query_space(width), probes.probe_space(atoms), narrowing.funnel(slots, k))
+
+
+NO_LISTS = Lists(np.zeros(0, np.uint32), NO_POSTINGS.slots)
+NO_VECTORS = np.zeros((0, 0), np.float32)
+EXACT = Plan(np.inf, 0, 0.0, 0.0, np.inf, np.inf)
+PLAN, SCRATCH = kind_of(EXACT), kind_of(scratch(64, 0, 0, 0))
+TABLES = kind_of(
+    Tables(
+        codes.NO_FRAME, codes.allocate(0, 64, 0, False), NO_ATOMS, (NO_LISTS,) * 2, 0, NO_VECTORS
+    )
+)
+
+
 @step
-def _take_unseen(funnel: Funnel, count: int) -> int:
-    """Keep each of the first `count` candidates once, and only if it is allowed and new."""
-    slots, unseen, kept = funnel.slots[0], funnel.unseen, u64(0)
-    for c in range(count):
-        slot = u64(slots[c])
+def _take_unseen(funnel: Funnel, postings: int) -> int:
+    """Make candidates of those of the postings at hand that are allowed and new."""
+    source, slots, unseen, kept = funnel.slots[1], funnel.slots[0], funnel.unseen, u64(0)
+    for p in range(u64(postings)):
+        slot = u64(source[p])
         word, bit = unseen[slot >> u64(6)], u64(1) << (slot & u64(63))
         unseen[slot >> u64(6)], slots[kept] = word & ~bit, slot
         kept += u64((word & bit) != 0)
@@ -73,56 +101,55 @@ def _take_unseen(funnel: Funnel, count: int) -> int:
 
 
 @step
-def _list_unseen(funnel: Funnel, word: int, words: int) -> tuple[int, int]:
-    """Make candidates of a chunk of the unseen slots from `word` on. Return where to go on."""
+def _list_unseen(funnel: Funnel, first: int, size: int) -> tuple[int, int]:
+    """Make candidates of a chunk of the unseen slots from `first` on. Return where to go on."""
     slots, count = funnel.slots[0], u64(0)
-    while word < words and count < _SCAN_CHUNK:
-        bits, first = funnel.unseen[word], u64(64 * word)
+    word, wanted = first >> 6, ~u64(0) << u64(first & 63)
+    while 64 * word < size and count < CHUNK:
+        bits, base = funnel.unseen[word] & wanted, u64(64 * word)
+        funnel.unseen[word] ^= bits
         if bits == ~u64(0):
+            run = slots[i64(count) :]
             for bit in range(64):
-                slots[count + u64(bit)] = first + u64(bit)
+                run[bit] = base + u64(bit)
             count += u64(64)
         else:
             while bits:
-                slots[count] = lowest_bit(bits, first)
+                slots[count] = lowest_bit(bits, base)
                 bits, count = bits & (bits - u64(1)), count + u64(1)
-        funnel.unseen[word] = 0
-        word += 1
-    return i64(count), word
+        word, wanted = word + 1, ~u64(0)
+    return i64(count), 64 * word
 
 
 @step
-def _new_keys(keys: Array, segments: tuple[Lists, Lists], probed: Array) -> tuple[int, int]:
-    """Drop the keys that earlier rounds probed. Return how many are left, and their postings."""
-    kept, postings = u64(0), 0
-    for key in keys:
-        word, bit = u64(key) >> u64(6), u64(1) << (u64(key) & u64(63))
-        keys[kept] = key
-        kept += u64((probed[word] & bit) == 0)
-        probed[word] |= bit
-        prefetch(segments[0].directory, key, 0)
+def _count_postings(keys: Array, segments: tuple[Lists, Lists]) -> int:
+    postings = 0
     for directory, slots in segments:
         if len(directory):
-            for key in keys[: i64(kept)]:
-                prefetch(slots, directory[key], 0)
-                postings += i64(directory[key + u64(1)]) - i64(directory[key])
-    return i64(kept), postings
+            for key in keys:
+                prefetch(directory, key, 0)
+            for key in keys:
+                start, stop = directory[key], directory[key + u64(1)]
+                prefetch(slots, start, 0)
+                prefetch(slots, start + u64(PADDING - 1), 0)
+                prefetch(slots, stop + u64(8), 0)
+                prefetch(slots, (start + stop) >> u64(1), 1 if stop - start > 32 else 0)
+                postings += i64(stop) - i64(start)
+    return postings
 
 
 @step
 def _copy_lists(
-    keys: Array, segments: tuple[Lists, Lists], funnel: Funnel, most: int
+    keys: Array, segments: tuple[Lists, Lists], out: Array, most: int
 ) -> tuple[int, int]:
     """Copy posting lists until `most` slots are held. Return the slots and the keys used."""
-    out, count = funnel.slots[0], 0
+    count = 0
     for used in range(len(keys)):
-        key, before = u64(keys[used]), count
+        key = u64(keys[used])
         for directory, slots in segments:
             if len(directory):
                 start = i64(directory[key])
                 length = i64(directory[key + u64(1)]) - start
-                if count + length + PADDING > len(out):  # one key's lists always fit alone
-                    return before, used
                 copy_line(out, count, slots, start)
                 for done in range(PADDING, length, PADDING):
                     copy_line(out, count + done, slots, start + done)
@@ -133,82 +160,98 @@ def _copy_lists(
 
 
 @step
-def _probe(
-    tables: Tables, query: Query, scratch: Scratch, k: int, plan: Plan, scan_cost: int
-) -> bool:
-    """Probe in growing rounds until the plan is met. Return False if a scan is now cheaper."""
-    space, funnel, tally = scratch.probes, scratch.funnel, scratch.funnel.tally
-    fit = probes.rank_atoms(tables.atoms, query, space)
-    for word in range(len(space.probed)):
-        space.probed[word] = 0
-    wanted = plan.budget / 12 if plan.budget else plan.effort * probes.difficulty(plan.easy, fit)
-    spent = 0
-    while True:
-        count = int(min(max(wanted, MIN_PROBES), MAX_PROBES))
-        ranked = probes.rank_pairs(tables.atoms, space, count)
-        fresh, postings = _new_keys(space.pairs[0, :ranked], tables.segments, space.probed)
-        keys = space.pairs[0, :fresh]
-        spent += _PROBE_COST * len(keys) + _POSTING_COST * postings
-        if not plan.budget and spent > scan_cost:
-            return False
-        while len(keys):
-            most = plan.budget - tally[CANDIDATES] if plan.budget else postings + 1
-            held, used = _copy_lists(keys, tables.segments, funnel, most)
-            narrowing.narrow(query, tables.codes, funnel, _take_unseen(funnel, held), k, plan.slack)
-            keys = keys[used:]
-            tally[PROBES] += used
-            if 0 < plan.budget <= tally[CANDIDATES] and funnel.heap_scores[0] > -np.inf:
-                return True
-        exhausted = ranked < count or count == MAX_PROBES
+def _budget_is_spent(run: _Run) -> bool:
+    has_k = run.funnel.heap_scores[0] > -np.inf
+    return has_k and 0 < run.plan.budget <= run.funnel.tally[CANDIDATES]  # type: ignore[no-any-return]
+
+
+@step
+def _walk(run: _Run, keys: Array) -> None:
+    """Take the posting lists of these keys as candidates."""
+    budget, tally = run.plan.budget, run.funnel.tally
+    while len(keys) and not _budget_is_spent(run):
+        most = min(CHUNK, max(budget - tally[CANDIDATES], run.k)) if budget else CHUNK
+        postings, used = _copy_lists(keys, run.tables.segments, run.funnel.slots[1], most)
+        count = _take_unseen(run.funnel, postings)
+        narrowing.narrow(run.query, run.tables.codes, run.funnel, count, run.k, run.plan.slack)
+        tally[PROBES] += used
+        keys = keys[used:]
+
+
+@step
+def _probe(run: _Run, scan_cost: int) -> bool:
+    """Lower the floor in rounds until the plan is met. Return False if a scan is now cheaper."""
+    tables, plan, space = run.tables, run.plan, run.space
+    per_cosine, fit = probes.activate(tables.atoms, run.query, space)
+    wanted = probes.expected_promise(plan.easy * fit, fit) - plan.depth
+    if plan.budget:
+        wanted = 2 * fit
+    floor, spent = NO_FLOOR, 0
+    while floor > 1:
+        ceiling, floor = floor, int(max(min(wanted * per_cosine, floor - 1.0), 1.0))
+        pairs = probes.pairs_between(tables.atoms, space, floor, ceiling)
+        if pairs < 0:
+            break
+        keys, reached = space.keys[:pairs], floor / per_cosine
+        spent += _PROBE_COST * pairs + _POSTING_COST * _count_postings(keys, tables.segments)
+        if spent > scan_cost and not plan.budget:
+            break
+        _walk(run, keys)
         if plan.budget:
-            wanted = 3.0 * count
-            if exhausted:
-                return False
+            if _budget_is_spent(run):
+                return True
+            far = 4 * run.funnel.tally[CANDIDATES] < plan.budget
+            wanted = reached - (_STRIDE / 2 if far else _STRIDE / 8)
             continue
-        closeness = narrowing.least_closeness(query, tables.codes, funnel, k)
-        needed = plan.effort * probes.difficulty(closeness, fit)
-        if closeness >= plan.hardest and needed <= ranked:
+        closeness = narrowing.least_closeness(run.query, tables.codes, run.funnel, run.k)
+        wanted = probes.expected_promise(closeness, fit) - plan.depth
+        if closeness >= plan.hardest and wanted >= reached:
             return True
-        if exhausted or (count >= _GROWTH * MIN_PROBES and _PROBE_COST * needed > 4 * scan_cost):
-            return False
-        wanted = min(needed + 1, _GROWTH * count) if closeness >= plan.hardest else _GROWTH * count
+        wanted = max(wanted if closeness >= plan.hardest else 0.0, reached - _STRIDE)
+    return False
 
 
 @kernel
 def search(
-    tables: Tables,
-    scratch: Scratch,
-    plan: Plan,
+    pinned_tables: int,
+    pinned_scratch: int,
+    pinned_plan: int,
     vector: Array,
     k: int,
     allowed: Array,
     matching: int,
-    extra: Array,
+    extra: int,
 ) -> int:
-    """Leave in `scratch.funnel` a shortlist that holds the top `k`. Return its length.
+    """Leave in the funnel a shortlist that holds the top `k`, and return its length.
 
-    `allowed` is a bitmap of `matching` slots, at least `k`. The slots in `extra` are candidates
-    whichever pairs are probed.
+    If the tables have vectors, the funnel's heap then lists that top `k`, with exact scores.
+    `allowed` is a bitmap of `matching` slots, at least `k`. The funnel's first `extra` postings are
+    candidates whichever pairs are probed.
     """
-    funnel, query = scratch.funnel, prepare(tables.frame, vector, scratch.query)
+    tables, plan = unpin(pinned_tables, TABLES), unpin(pinned_plan, PLAN)
+    query_space, space, funnel = unpin(pinned_scratch, SCRATCH)
+    if not vectors.is_sound(vector, tables.frame.metric):
+        return UNSOUND
+    query, size = prepare(tables.frame, vector, query_space), len(tables.codes.terms)
     narrowing.begin(funnel, allowed, k)
-    scan_cost = matching * len(query.space.planes)
-    worth_probing = plan.budget > 0 or (plan.effort < np.inf and scan_cost > 2 * _START_COST)
-    word, count = 0, 0
-    if worth_probing and _probe(tables, query, scratch, k, plan, scan_cost):
-        funnel.tally[PATH], slack = HYPEREDGES, plan.slack
-        for c in range(len(extra)):
-            funnel.slots[0, c] = extra[c]
-        count, word = _take_unseen(funnel, len(extra)), tables.sealed >> 6
-        if word < len(allowed):
-            funnel.unseen[word] &= ~u64(0) << u64(tables.sealed & 63)
-    else:
-        exact = plan.scan_slack == np.inf or matching < max(_EXACT_BELOW, 8 * k)
-        funnel.tally[PATH] = EXACT_SCAN if exact and not funnel.tally[PROBES] else SKETCH_SCAN
-        slack = np.inf if exact else plan.scan_slack
-    while count or word < len(allowed):
-        if not count:
-            count, word = _list_unseen(funnel, word, len(allowed))
+    scan_cost, first = matching * len(query_space.planes), 0
+    exact = plan.scan_slack == np.inf or matching < max(_EXACT_BELOW, 8 * k)
+    path, slack = (EXACT_SCAN, np.inf) if exact else (SKETCH_SCAN, plan.scan_slack)
+    if plan.budget or (plan.depth < np.inf and scan_cost > 2 * _START_COST):
+        if extra:
+            narrowing.narrow(
+                query, tables.codes, funnel, _take_unseen(funnel, extra), k, plan.slack
+            )
+        if _probe(_Run(tables, plan, query, space, funnel, k), scan_cost):
+            path, slack, first = HYPEREDGES, plan.slack, tables.sealed
+    while first < size:
+        count, first = _list_unseen(funnel, first, size)
         narrowing.narrow(query, tables.codes, funnel, count, k, slack)
-        count = 0
-    return narrowing.finish(funnel)
+    funnel.tally[PATH] = path
+    listed = narrowing.finish(funnel)
+    if len(tables.vectors):
+        best, scores = funnel.heap_slots[:k], funnel.heap_scores[:k]
+        vectors.rank_slots(
+            tables.vectors, funnel.slots[2, :listed], vector, tables.frame.metric, best, scores
+        )
+    return listed

@@ -6,6 +6,7 @@ Rows are C-contiguous and a whole number of cache lines long. Nothing here check
 """
 
 from collections.abc import Callable, Sequence
+from itertools import product
 from typing import Any
 
 from llvmlite import ir
@@ -20,6 +21,8 @@ I1, I8, I16, I32, I64 = map(ir.IntType, (1, 8, 16, 32, 64))
 F32, Vector = ir.FloatType(), ir.VectorType
 
 TILE_ATOMS = 16  # atoms whose coordinates are interleaved in one cache line
+BATCH = 8  # sketches that `score_sketches` takes at once
+SKETCHES_AHEAD = 96  # memory serves several times more lines a second with this many on order
 TILE_ROWS = 4  # rows that `activate_rows` takes at once
 
 
@@ -33,7 +36,9 @@ class _Emitter:
         self.arguments = [
             context.make_array(kind)(context, builder, value)
             if isinstance(kind, types.Array)
-            else context.cast(builder, value, kind, types.int64)
+            else context.cast(
+                builder, value, kind, types.float32 if kind in types.real_domain else types.int64
+            )
             for kind, value in zip(signature.args, values, strict=True)
         ]
 
@@ -64,9 +69,17 @@ class _Emitter:
         kind = ir.FunctionType(result, [value.type for value in values])
         return self.ir.call(cgutils.get_or_insert_function(self.ir.module, kind, name), values)
 
+    def prefetch(self, pointer: Value) -> None:
+        self.call("llvm.prefetch.p0", ir.VoidType(), pointer, I32(0), I32(3), I32(1))
+
     def pick(self, vector: Value, lanes: Sequence[int], other: Value = None) -> Value:
         mask = Vector(I32, len(lanes))(list(lanes))
         return self.ir.shuffle_vector(vector, vector if other is None else other, mask)
+
+    def spread(self, value: Value, lanes: int) -> Value:
+        return self.pick(
+            self.ir.insert_element(Vector(value.type, 1)(None), value, I32(0)), [0] * lanes
+        )
 
     def add_neighbours(self, vector: Value) -> Value:
         count = vector.type.count
@@ -97,7 +110,7 @@ class _Emitter:
 
 
 def _instruction(result: Any) -> Callable[[Callable[..., Value]], Any]:
-    """Make an intrinsic of `emit(emitter, *arguments)`, whose arguments are arrays and integers."""
+    """Make an intrinsic of `emit(emitter, *arguments)`, whose arguments are arrays and numbers."""
 
     def define(emit: Callable[..., Value]) -> Any:
         def generate(context: Any, builder: Any, signature: Any, values: Any) -> Value:
@@ -106,9 +119,11 @@ def _instruction(result: Any) -> Callable[[Callable[..., Value]], Any]:
             return context.get_dummy_value() if value is None else value
 
         typers = {  # Numba reads the number of arguments from the signature
+            2: lambda _, a: (result(a), generate),
             3: lambda _, a, b: (result(a, b), generate),
             4: lambda _, a, b, c: (result(a, b, c), generate),
             5: lambda _, a, b, c, d: (result(a, b, c, d), generate),
+            7: lambda _, a, b, c, d, e, f: (result(a, b, c, d, e, f), generate),
         }
         return intrinsic(typers[emit.__code__.co_argcount])
 
@@ -118,8 +133,7 @@ def _instruction(result: Any) -> Callable[[Callable[..., Value]], Any]:
 @_instruction(types.void)
 def prefetch(e: _Emitter, array: Value, index: Value, line: Value) -> None:
     """Start loading a cache line of `array[index]`. Any address is harmless."""
-    address = e.skip(e.at(array, index), line, LINE)
-    e.call("llvm.prefetch.p0", ir.VoidType(), address, I32(0), I32(3), I32(1))
+    e.prefetch(e.skip(e.at(array, index), line, LINE))
 
 
 @_instruction(types.void)
@@ -138,9 +152,45 @@ def lowest_bit(e: _Emitter, word: Value, base: Value) -> Value:
 def bit_plane(e: _Emitter, values: Value, start: Value, bit: Value) -> Value:
     """One bit of each of the 64 bytes from `values[start]`, packed into a word."""
     kind = Vector(I8, LINE)
-    mask = e.ir.insert_element(kind(None), e.ir.trunc(e.ir.shl(I64(1), bit), I8), I32(0))
-    masked = e.ir.and_(e.load(e.at(values, start), kind), e.pick(mask, [0] * LINE))
+    mask = e.spread(e.ir.trunc(e.ir.shl(I64(1), bit), I8), LINE)
+    masked = e.ir.and_(e.load(e.at(values, start), kind), mask)
     return e.ir.bitcast(e.ir.icmp_unsigned("!=", masked, kind(None)), I64)
+
+
+@_instruction(types.int64)
+def count_bits(e: _Emitter, word: Value) -> Value:
+    return e.call("llvm.ctpop.i64", I64, word)
+
+
+@_instruction(types.uint64)
+def at_least(e: _Emitter, values: Value, start: Value, least: Value) -> Value:
+    """A bit for each of the 64 floats or unsigned bytes from `values[start]` that reach `least`."""
+    if least.type == F32:
+        block = e.load(e.at(values, start), Vector(F32, 64))
+        return e.ir.bitcast(e.ir.fcmp_ordered(">=", block, e.spread(least, 64)), I64)
+    block = e.load(e.at(values, start), Vector(I8, 64))
+    bits = e.ir.bitcast(e.ir.icmp_unsigned(">=", block, e.spread(e.ir.trunc(least, I8), 64)), I64)
+    return e.ir.select(e.ir.icmp_signed(">", least, I64(255)), I64(0), bits)
+
+
+@_instruction(types.void)
+def damp(e: _Emitter, levels: Value, likeness: Value, most: Value, share: Value) -> None:
+    """Set `levels[1]` to `levels[0] - share * likeness / 128`, or to 0 where that exceeds `most`.
+
+    Levels are unsigned bytes, and stop at 0. Negative likeness counts as none.
+    """
+    line, words = Vector(I8, LINE), Vector(I16, LINE)
+    most, share = e.spread(e.ir.trunc(most, I8), LINE), e.spread(e.ir.trunc(share, I16), LINE)
+    with cgutils.for_range(e.ir, e.ir.udiv(e.length(levels, 1), I64(LINE))) as loop:
+        own, like, out = (
+            e.skip(start, loop.index, LINE)
+            for start in (e.at(levels), e.at(likeness), e.at(levels, 1))
+        )
+        own, like = e.load(own, line), e.load(like, line)
+        like = e.ir.zext(e.call("llvm.smax.v64i8", line, like, line(None)), words)
+        loss = e.ir.lshr(e.ir.mul(like, share), words([7] * LINE))
+        left = e.ir.trunc(e.call("llvm.usub.sat.v64i16", words, e.ir.zext(own, words), loss), line)
+        e.store(e.ir.select(e.ir.icmp_unsigned(">", own, most), line(None), left), out)
 
 
 @_instruction(types.void)
@@ -155,24 +205,54 @@ def hadamard(e: _Emitter, values: Value, start: Value) -> None:
     e.store(e.ir.fmul(block, kind([0.125] * 64)), e.at(values, start))
 
 
-@_instruction(types.int32)
-def dot_signs(e: _Emitter, sketches: Value, slot: Value, planes: Value) -> Value:
-    """Sum a query's 4-bit levels where `sketches[slot]` has a bit set.
+@_instruction(types.void)
+def score_sketches(
+    e: _Emitter, sketches: Value, slots: Value, start: Value, planes: Value, by: Value, out: Value
+) -> None:
+    """Score the sketches of the `BATCH` slots from `slots[start]` into `out[start]` onwards.
 
-    `planes` is uint64 (lines, 4, 8): for each cache line, the levels' bits, lowest first.
+    `planes` is uint64 (lines, 4, 8): for each cache line, the bits of the query's 4-bit levels,
+    lowest first. With `dot` the sum of the levels where a sketch has a bit set, and the four floats
+    that end it, the score is `scale * (by[0] * dot + by[1] * signs + by[2]) + bias + by[3] * error`.
     """
-    kind, row = Vector(I64, 8), e.at(sketches, slot)
+    words, lines = Vector(I64, 8), e.length(planes, 0)
+
+    def rows_from(offset: int) -> list[Value]:
+        places = (e.skip(e.at(slots, start), offset + n, 4) for n in range(BATCH))
+        return [e.at(sketches, e.ir.zext(e.load(place, I32), I64)) for place in places]
+
+    rows, later = rows_from(0), rows_from(SKETCHES_AHEAD)
 
     def add_line(line: Value, sums: list[Value]) -> list[Value]:
-        signs, total = e.load(e.skip(row, line, LINE), kind), sums[0]
-        for bit in range(4):
-            plane = e.load(e.skip(e.skip(e.at(planes), line, 4 * LINE), bit, LINE), kind)
-            ones = e.call("llvm.ctpop.v8i64", kind, e.ir.and_(signs, plane))
-            total = e.ir.add(total, e.ir.shl(ones, kind([bit] * 8)))
-        return [total]
+        bits = [e.load(e.skip(e.at(planes, line), bit, LINE), words) for bit in range(4)]
+        packed = [words(None)] * 2  # four rows to a word, as a line's sum fits in 16 bits
+        for n, row in enumerate(rows):
+            e.prefetch(e.skip(later[n], line, LINE))
+            signs, total = e.load(e.skip(row, line, LINE), words), words(None)
+            for plane in reversed(bits):
+                ones = e.call("llvm.ctpop.v8i64", words, e.ir.and_(signs, plane))
+                total = e.ir.add(e.ir.add(total, total), ones)
+            packed[n // 4] = e.ir.or_(packed[n // 4], e.ir.shl(total, words([n % 4 * 16] * 8)))
+        both = e.ir.add(*(e.pick(packed[0], _mingled(half), packed[1]) for half in (0, 1)))
+        for size in (4, 2):
+            both = e.ir.add(e.pick(both, range(size)), e.pick(both, range(size, 2 * size)))
+        return [e.ir.add(sums[0], e.ir.zext(e.ir.bitcast(both, Vector(I16, 8)), Vector(I32, 8)))]
 
-    (sums,) = e.fold(e.length(planes, 0), kind, 1, add_line)
-    return e.total(e.ir.trunc(sums, Vector(I32, 8)))
+    (dot,) = e.fold(lines, Vector(I32, BATCH), 1, add_line)
+    ends = [e.load(e.skip(e.skip(row, lines, LINE), -4, 4), Vector(F32, 4)) for row in rows]
+    while len(ends) > 2:
+        ends = [e.pick(a, range(2 * a.type.count), b) for a, b in zip(ends[::2], ends[1::2])]  # noqa: B905
+    scale, bias, signs, error = (e.pick(ends[0], range(n, 32, 4), ends[1]) for n in range(4))
+    factors = [e.spread(e.load(e.at(by, n), F32), BATCH) for n in range(4)]
+    add, times = e.ir.fadd, e.ir.fmul
+    signed = add(times(factors[0], e.ir.sitofp(dot, scale.type)), times(factors[1], signs))
+    estimate = add(times(scale, add(signed, factors[2])), bias)
+    e.store(add(estimate, times(factors[3], error)), e.at(out, start))
+
+
+def _mingled(half: int) -> list[int]:
+    """The even or odd lanes of two vectors of 8, taken in turn."""
+    return [pair + half + other for pair in range(0, 8, 2) for other in (0, 8)]
 
 
 @_instruction(types.int32)
@@ -194,10 +274,10 @@ def dot_code(e: _Emitter, codes: Value, slot: Value, query: Value) -> Value:
 
 
 def _multiply_bytes(e: _Emitter, total: Value, unsigned: Value, signed: Value) -> Value:
-    """Add to each 32-bit lane its four products of a 7-bit unsigned and a signed byte."""
+    """Add to each 32-bit lane its four products of a 4-bit unsigned and a signed byte."""
     if "+avx512vnni" in e.features:
         return e.call("llvm.x86.avx512.vpdpbusd.512", total.type, total, unsigned, signed)
-    if "+avx2" in e.features:  # 7 bits keep this instruction's 16-bit sums from saturating
+    if "+avx2" in e.features:  # with 4 bits, this instruction's 16-bit sums cannot saturate
         halves = [
             e.call(
                 "llvm.x86.avx2.pmadd.wd",
@@ -223,20 +303,25 @@ def _activate(
 ) -> None:
     """Multiply every atom by each of `rows`, keeping `wide` tiles a row in registers."""
     lanes, line = Vector(I32, TILE_ATOMS), Vector(I8, LINE)
+    apart = wide if len(rows) == 1 else 0  # one row has too few sums to hide their latency
     with cgutils.for_range(e.ir, e.ir.udiv(e.length(tiles, 0), I64(wide))) as outer:
         first = e.ir.mul(outer.index, I64(wide))
         starts = [e.at(tiles, e.ir.add(first, I64(tile))) for tile in range(wide)]
 
-        def add_quad(quad: Value, sums: list[Value]) -> list[Value]:
-            atoms = [e.load(e.skip(start, quad, LINE), line) for start in starts]
-            quads = [e.load(e.skip(row, quad, 4), Vector(I32, 1)) for row in rows]
-            spread = [e.ir.bitcast(e.pick(four, [0] * TILE_ATOMS), line) for four in quads]
-            return [
-                _multiply_bytes(e, total, atoms[n % wide], spread[n // wide])
-                for n, total in enumerate(sums)
-            ]
+        def add_line(at: Value, sums: list[Value]) -> list[Value]:
+            packed, sums = [e.load(e.skip(start, at, LINE), line) for start in starts], list(sums)
+            for half in range(2):
+                shift = line([4 * half] * LINE)
+                atoms = [e.ir.and_(e.ir.lshr(both, shift), line([15] * LINE)) for both in packed]
+                for n, (row, atom) in enumerate(product(rows, atoms), half * apart):
+                    quad = e.load(e.skip(e.skip(row, at, 8), half, 4), I32)
+                    spread = e.ir.bitcast(e.spread(quad, TILE_ATOMS), line)
+                    sums[n] = _multiply_bytes(e, sums[n], atom, spread)
+            return sums
 
-        for n, total in enumerate(e.fold(e.length(tiles, 1), lanes, wide * len(rows), add_quad)):
+        sums = e.fold(e.length(tiles, 1), lanes, wide * len(rows) + apart, add_line)
+        for n in range(wide * len(rows)):
+            total = e.ir.add(sums[n], sums[n + apart]) if apart else sums[n]
             e.store(total, e.skip(e.skip(outputs[n // wide], first, LINE), n % wide, LINE))
 
 
@@ -244,9 +329,10 @@ def _activate(
 def activate_one(e: _Emitter, tiles: Value, code: Value, out: Value) -> None:
     """Set `out[a]` to atom `a` times the int8 `code`.
 
-    `tiles` is uint8 (atoms / 16, width / 4, 64): each line has 4 coordinates of each of 16 atoms.
+    `tiles` is uint8 (atoms / 16, width / 8, 64). Each line has four bytes for each of 16 atoms:
+    four coordinates in their low halves, and the next four in their high halves.
     """
-    _activate(e, tiles, [e.at(code)], [e.at(out)], wide=4)
+    _activate(e, tiles, [e.at(code)], [e.at(out)], wide=4 if "+avx512vnni" in e.features else 2)
 
 
 @_instruction(types.void)

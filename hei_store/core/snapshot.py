@@ -1,25 +1,25 @@
 """An index at one moment. It never changes, so any number of threads can search it."""
 
 import threading
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from functools import cached_property
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property, lru_cache
 from math import comb
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from hei_store.core import calibration, heap, narrowing, overlap, probes, search
+from hei_store.core import calibration, heap, narrowing, overlap, search, vectors
 from hei_store.core.arrays import Array, bitmap_of, population, unpack
-from hei_store.core.calibration import EXACT, Calibration
+from hei_store.core.calibration import Calibration
 from hei_store.core.codes import Codes
 from hei_store.core.generation import Generation
-from hei_store.core.postings import NO_POSTINGS, Postings
-from hei_store.core.query import query_space
-from hei_store.core.search import Lists, Plan, Scratch, Tables
+from hei_store.core.narrowing import Funnel
+from hei_store.core.pinning import Pinned
+from hei_store.core.postings import Postings
+from hei_store.core.search import NO_LISTS, NO_VECTORS, Lists, Plan, Scratch, Tables
 
 NO_SLOTS = np.zeros(0, np.uint32)
-_NO_LISTS = Lists(NO_SLOTS, NO_POSTINGS.slots)
 _threads = threading.local()
 
 
@@ -46,7 +46,7 @@ class Segment(NamedTuple):
     @classmethod
     def of(cls, generation: Generation, start: int, stop: int, postings: Postings) -> "Segment":
         pairs = comb(len(generation.pair_atoms.gram), 2)
-        lists = Lists(postings.directory(pairs), postings.slots) if pairs else _NO_LISTS
+        lists = Lists(postings.directory(pairs), postings.slots) if pairs else NO_LISTS
         return cls(start, stop, postings, lists)
 
 
@@ -61,15 +61,26 @@ class Allowed(NamedTuple):
         return cls(bitmap, population(bitmap))
 
 
-def _scratch(width: int, atoms: int, slots: int, k: int) -> Scratch:
+def _scratch(width: int, atoms: int, slots: int, k: int) -> Pinned[Scratch]:
     """This thread's working memory, with at least the room asked for."""
-    kept: dict[Any, tuple[int, int, Scratch]] = _threads.__dict__
+    kept: dict[Any, tuple[int, int, Pinned[Scratch]]] = _threads.__dict__
     held = kept.get((width, atoms))
     if held is None or held[0] < slots or held[1] < k:
         slots, k = max(2 * slots, held[0] if held else 0), max(k, 128)
-        scratch = Scratch(query_space(width), probes.probe_space(atoms), narrowing.funnel(slots, k))
+        scratch = Pinned(search.scratch(width, atoms, slots + narrowing.CHUNK, k), search.SCRATCH)
         held = kept[width, atoms] = slots, k, scratch
     return held[2]
+
+
+@lru_cache(maxsize=32)
+def _planner(fitted: Calibration | None, trained: bool) -> Callable[[float, int], Pinned[Plan]]:
+    """A cache of plans that later snapshots with the same calibration share."""
+
+    @lru_cache(maxsize=64)
+    def plan(recall: float, budget: int) -> Pinned[Plan]:
+        return Pinned(calibration.plan_for(fitted, recall, budget if trained else 0), search.PLAN)
+
+    return plan
 
 
 @dataclass(frozen=True, eq=False)
@@ -79,6 +90,7 @@ class Snapshot:
     live: Allowed
     segments: Sequence[Segment]  # at most two, which cover the slots before the tail
     calibration: Calibration | None = None
+    vectors: Array = field(default_factory=lambda: NO_VECTORS)  # only if `nearest` is to be used
 
     @property
     def size(self) -> int:
@@ -99,10 +111,23 @@ class Snapshot:
         return [*(segment.postings for segment in self.segments), self.invert_tail()]
 
     @cached_property
-    def _tables(self) -> Tables:
-        first, second, *_ = *(segment.lists for segment in self.segments), _NO_LISTS, _NO_LISTS
+    def _tables(self) -> Pinned[Tables]:
+        first, second, *_ = *(segment.lists for segment in self.segments), NO_LISTS, NO_LISTS
         frame, atoms = self.generation.frame, self.generation.pair_atoms
-        return Tables(frame, self.codes, atoms, (first, second), self.sealed)
+        tables = Tables(frame, self.codes, atoms, (first, second), self.sealed, self.vectors)
+        return Pinned(tables, search.TABLES)
+
+    @cached_property
+    def _shape(self) -> tuple[int, int, int]:
+        return self.generation.width, len(self.generation.pair_atoms.gram), self.size
+
+    @cached_property
+    def _plans(self) -> Callable[[float, int], Pinned[Plan]]:
+        return _planner(self.calibration, bool(len(self.generation.pair_atoms.gram)))
+
+    @cached_property
+    def _pairs_only(self) -> bool:
+        return self.generation.config.stage1 == "sketch" and len(self.generation.views) <= 1
 
     @cached_property
     def _overlap(self) -> overlap.Overlap:
@@ -115,24 +140,29 @@ class Snapshot:
         found = calibration.calibrate(self.generation, self.codes, self.live_slots(), queries)
         return replace(self, calibration=found)
 
-    def plan(self, recall: float, budget: int = 0) -> Plan:
-        trained = len(self.generation.pair_atoms.gram)
-        return calibration.plan_for(self.calibration, recall, budget if trained else 0)
+    def plan(self, recall: float, budget: int = 0) -> Pinned[Plan]:
+        return self._plans(recall, budget)
 
-    def shortlist(self, query: Array, k: int, plan: Plan, allowed: Allowed) -> Array:
+    def shortlist(self, query: Array, k: int, plan: Pinned[Plan], allowed: Allowed) -> Array:
         """Slots that include the top `k`, for stage 2. Valid until this thread's next search."""
-        return self._search(query, k, plan, allowed)[0]
+        count, funnel = self._search(query, k, plan, allowed)
+        return funnel.slots[2, :count]
 
-    def explain(self, query: Array, k: int, plan: Plan, allowed: Allowed) -> Explanation:
-        path, *counts = self._search(query, k, plan, allowed)[1].tolist()
+    def nearest(self, query: Array, k: int, plan: Pinned[Plan]) -> tuple[Array, Array]:
+        """The top `k` live slots and their exact scores, from a snapshot that has `vectors`."""
+        count, funnel = self._search(query, k, plan, self.live)
+        k = min(k, count)
+        return funnel.heap_slots[:k].copy(), funnel.heap_scores[:k].copy()
+
+    def explain(self, query: Array, k: int, plan: Pinned[Plan], allowed: Allowed) -> Explanation:
+        path, *counts = self._search(query, k, plan, allowed)[1].tally.tolist()
         return Explanation(search.PATHS[path], counts[0], allowed.size, *counts[1:])
 
-    def candidates(self, query: Array, k: int, plan: Plan, allowed: Allowed) -> Array:
+    def candidates(self, query: Array, k: int, plan: Pinned[Plan], allowed: Allowed) -> Array:
         """The slots that stage 1 scores in this search, in ascending order."""
         if self._by_overlap(plan):
             return self.overlap_scores(query, allowed)[0]
-        self._search(query, k, plan, allowed)
-        unseen = self._scratch(k).funnel.unseen[: len(allowed.bitmap)]
+        unseen = self._search(query, k, plan, allowed)[1].unseen[: len(allowed.bitmap)]
         return np.flatnonzero(unpack(allowed.bitmap & ~unseen, self.size))
 
     def overlap_scores(self, query: Array, allowed: Allowed) -> tuple[Array, Array]:
@@ -147,30 +177,41 @@ class Snapshot:
         keys = np.concatenate([fitted.keys(own.features)[0] for fitted in views])
         return own, *overlap.shared_postings(keys, self.postings, self.live.bitmap, allowed.bitmap)
 
-    def _by_overlap(self, plan: Plan) -> bool:
-        return self.generation.config.stage1 == "overlap" and plan is not EXACT
+    def _by_overlap(self, plan: Pinned[Plan]) -> bool:
+        return self.generation.config.stage1 == "overlap" and plan.value is not search.EXACT
 
-    def _scratch(self, k: int) -> Scratch:
-        tables = self._tables
-        return _scratch(len(tables.frame.shuffle), len(tables.atoms.gram), self.size, k)
+    def _search(
+        self, query: Array, k: int, plan: Pinned[Plan], allowed: Allowed
+    ) -> tuple[int, Funnel]:
+        """The length of the shortlist, and the funnel that holds it. `query` has the right shape."""
+        bitmap, matching = allowed
+        k, extra = min(k, matching), 0
+        scratch = _scratch(*self._shape, k)
+        funnel = scratch.value.funnel
+        if not (self._pairs_only and k):
+            self._check(query)
+            if not k:
+                funnel.tally[:] = 0
+                return 0, funnel
+            if self._by_overlap(plan):
+                return self._search_by_overlap(query, k, allowed)
+            if plan.value is not search.EXACT:
+                found = np.unique(self._shared(query, allowed, first_view=1)[1] >> 16)
+                funnel.slots[1, : (extra := len(found))] = found
+        tables, room = self._tables.address, scratch.address
+        count = search.search(tables, room, plan.address, query, k, bitmap, matching, extra)
+        if count == search.UNSOUND:
+            self._check(query)
+        return count, funnel
 
-    def _search(self, query: Array, k: int, plan: Plan, allowed: Allowed) -> tuple[Array, Array]:
-        """The shortlist, and the tally of how it came about."""
-        if self._by_overlap(plan):
-            return self._search_by_overlap(query, k, allowed)
-        k = min(k, allowed.size)
-        if not k:
-            return NO_SLOTS, np.zeros(5, np.int64)
-        extra, scratch = NO_SLOTS, self._scratch(k)
-        if len(self.generation.views) > 1 and plan is not EXACT:
-            extra = np.unique(self._shared(query, allowed, first_view=1)[1] >> 16).astype(np.uint32)
-        count = search.search(self._tables, scratch, plan, query, k, *allowed, extra)
-        return scratch.funnel.slots[1, :count], scratch.funnel.tally
+    def _check(self, query: Array) -> None:
+        vectors.as_query(query, self.generation.config.metric, None)
 
-    def _search_by_overlap(self, query: Array, k: int, allowed: Allowed) -> tuple[Array, Array]:
+    def _search_by_overlap(self, query: Array, k: int, allowed: Allowed) -> tuple[int, Funnel]:
         config = self.generation.config
         found, scores = self.overlap_scores(query, allowed)
         best, _ = heap.best_of(scores, found, max(config.rerank, k))
-        slots, tally = self._search(query, k, EXACT, Allowed(bitmap_of(best, self.size), len(best)))
-        tally[: narrowing.REFINED] = search.HYPEREDGES, config.hyperedges, len(found)
-        return slots, tally
+        reranked = Allowed(bitmap_of(best, self.size), len(best))
+        count, funnel = self._search(query, k, self.plan(1.0), reranked)
+        funnel.tally[: narrowing.REFINED] = search.HYPEREDGES, config.hyperedges, len(found)
+        return count, funnel

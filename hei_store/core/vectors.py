@@ -8,7 +8,7 @@ from numpy.typing import ArrayLike
 from hei_store.core import heap
 from hei_store.core.arrays import LINE, Array
 from hei_store.core.config import Metric
-from hei_store.core.jit import f32, f64, kernel, reduction
+from hei_store.core.jit import f32, f64, kernel, reduction, step
 from hei_store.core.simd import prefetch
 from hei_store.errors import InputError, MismatchError
 
@@ -77,14 +77,18 @@ def _fault(vector: Array) -> str:
     return f"holds a value beyond {MAX_MAGNITUDE:g}, the limit for dot and Euclidean scores"
 
 
+@step
+def is_sound(vector: Array, metric: int) -> bool:
+    limit, sound = f32(_FLOAT32_MAX if metric == COSINE else MAX_MAGNITUDE), True
+    for i in range(len(vector)):
+        sound &= abs(vector[i]) <= limit
+    return sound
+
+
 @kernel
 def _first_unsound(matrix: Array, metric: int) -> int:
-    limit = f32(_FLOAT32_MAX if metric == COSINE else MAX_MAGNITUDE)
     for row in range(len(matrix)):
-        sound = True
-        for i in range(matrix.shape[1]):
-            sound &= abs(matrix[row, i]) <= limit
-        if not sound:
+        if not is_sound(matrix[row], metric):
             return row
     return -1
 
@@ -122,7 +126,7 @@ def _similarity(vector: Array, query: Array, query_energy: float, metric: int) -
 
 
 @kernel
-def rank_into(
+def rank_slots(
     vectors: Array, slots: Array, query: Array, metric: int, best: Array, scores: Array
 ) -> None:
     """Fill `best` and `scores` with the nearest of `vectors[slots]`, in order.
@@ -145,7 +149,7 @@ def rank(vectors: Array, query: Array, metric: Metric, k: int) -> tuple[Array, A
     best, scores = np.empty(k, np.int64), np.empty(k, np.float32)
     if k:
         slots = np.arange(len(vectors), dtype=np.uint32)
-        rank_into(vectors, slots, query, METRIC_CODES[metric], best, scores)
+        rank_slots(vectors, slots, query, METRIC_CODES[metric], best, scores)
     return best, scores
 
 

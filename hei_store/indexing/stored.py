@@ -91,7 +91,7 @@ def read_generation(sql: Connection, header: Header) -> tuple[Generation, Layout
         raise place.damaged("does not fit its collection")
     atoms = tuple(
         Atoms(
-            blobs.read(sql, place, f"tiles {view}", np.uint8, (n // TILE_ATOMS, width // 4, LINE)),
+            blobs.read(sql, place, f"tiles {view}", np.uint8, (n // TILE_ATOMS, width // 8, LINE)),
             blobs.read(sql, place, f"gram {view}", np.int8, (n, n)),
         )
         if n
