@@ -36,14 +36,18 @@ def atom_norm(width: int) -> float:
     return 2.7 * width**0.5  # type: ignore[no-any-return]
 
 
-def _quantise(directions: Array) -> Atoms:
+def tiles_of(directions: Array) -> Array:
+    """Unit vectors, a multiple of 64 of them, as `Atoms.tiles`."""
     count, width = directions.shape
     levels = np.clip(np.rint(directions * atom_norm.py_func(width)), 1 - ZERO, ZERO - 1)  # type: ignore[attr-defined]
     tiles = aligned((count // TILE_ATOMS, width // 8, LINE), np.uint8)
     halves = (levels + ZERO).astype(np.uint8).reshape(-1, TILE_ATOMS, width // 8, 2, 4)
     tiles[:] = (halves[..., 0, :] | halves[..., 1, :] << 4).swapaxes(1, 2).reshape(tiles.shape)
-    gram = np.rint(directions @ directions.T * 127).astype(np.int8)
-    return Atoms(tiles, gram)
+    return tiles
+
+
+def _quantise(directions: Array) -> Atoms:
+    return Atoms(tiles_of(directions), np.rint(directions @ directions.T * 127).astype(np.int8))
 
 
 @step

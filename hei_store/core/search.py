@@ -23,7 +23,7 @@ UNSOUND = -1  # what `search` returns for a query that `vectors.as_query` refuse
 # Costs, in units of scanning one cache line of sketches. They are the same on every CPU, so that
 # every CPU takes the same path to the same hits.
 _EXACT_BELOW = 256  # rows; so few that sketches save nothing
-_START_COST, _PROBE_COST, _POSTING_COST = 3000, 8, 2
+_START_COST, _PROBE_COST, _POSTING_COST = 3000, 6, 1
 _STRIDE = 0.12  # the most that the floor falls in a round, in cosines
 
 
@@ -162,7 +162,7 @@ def _copy_lists(
 @step
 def _budget_is_spent(run: _Run) -> bool:
     has_k = run.funnel.heap_scores[0] > -np.inf
-    return has_k and 0 < run.plan.budget <= run.funnel.tally[CANDIDATES]  # type: ignore[no-any-return]
+    return has_k and 0 < run.plan.budget <= run.funnel.tally[CANDIDATES]
 
 
 @step

@@ -213,7 +213,9 @@ def score_sketches(
 
     `planes` is uint64 (lines, 4, 8): for each cache line, the bits of the query's 4-bit levels,
     lowest first. With `dot` the sum of the levels where a sketch has a bit set, and the four floats
-    that end it, the score is `scale * (by[0] * dot + by[1] * signs + by[2]) + bias + by[3] * error`.
+    that end it, the score is
+
+        scale * (by[0] * dot + by[1] * signs + by[2]) + bias + by[3] * error
     """
     words, lines = Vector(I64, 8), e.length(planes, 0)
 

@@ -137,7 +137,7 @@ class Snapshot:
         return np.flatnonzero(unpack(self.live.bitmap, self.size)).astype(np.uint32)
 
     def calibrated(self, queries: Array) -> "Snapshot":
-        found = calibration.calibrate(self.generation, self.codes, self.live_slots(), queries)
+        found = calibration.calibrate(self.generation, self.codes, self.live.bitmap, queries)
         return replace(self, calibration=found)
 
     def plan(self, recall: float, budget: int = 0) -> Pinned[Plan]:
@@ -183,7 +183,7 @@ class Snapshot:
     def _search(
         self, query: Array, k: int, plan: Pinned[Plan], allowed: Allowed
     ) -> tuple[int, Funnel]:
-        """The length of the shortlist, and the funnel that holds it. `query` has the right shape."""
+        """The length of the shortlist, and the funnel that holds it."""
         bitmap, matching = allowed
         k, extra = min(k, matching), 0
         scratch = _scratch(*self._shape, k)

@@ -87,7 +87,7 @@ def test_near_copies_do_not_flatter_the_calibration(queries):
 
 def test_calibrating_on_real_queries_changes_the_plan_and_keeps_the_target(vectors):
     index, asked = HEIIndex.build(vectors), topical(500, seed=2) + 0.7 * topical(500, seed=3)
-    before = index.snapshot.plan(0.9)
+    before = index.snapshot.plan(0.9).value
     index.calibrate(asked[:350])
-    assert index.snapshot.plan(0.9) != before
+    assert index.snapshot.plan(0.9).value != before
     assert recall_on(index, vectors, asked[350:], recall=0.9) >= 0.9

@@ -1,0 +1,128 @@
+"""The true neighbours of sample queries, and what it takes for a search to find each.
+
+To scan for many queries at once, they are treated as atoms, which rows activate four at a time.
+That is accurate to 4 bits, so it keeps spare rows, and int8 codes then put them in order.
+"""
+
+import numpy as np
+
+from hei_store.core import heap, probes
+from hei_store.core.arrays import Array, aligned, round_up
+from hei_store.core.atoms import Atoms, atom_norm, code_offset, tiles_of
+from hei_store.core.codes import BIAS, NORM, SCALE, Codes, Frame
+from hei_store.core.generation import Generation
+from hei_store.core.jit import f32, has, i32, in_chunks, kernel, u64
+from hei_store.core.probes import ProbeSpace
+from hei_store.core.query import (
+    SKETCH_ROOM,
+    QuerySpace,
+    bound_by_sketch,
+    closeness,
+    code_product,
+    prepare,
+    query_space,
+)
+from hei_store.core.simd import TILE_ROWS, activate_rows, at_least, lowest_bit
+from hei_store.core.vectors import unit
+
+# The facts about a neighbour: its ranking score, its closeness, its best promise, its sketch's
+# estimate, and that estimate plus one standard error.
+SCORE, CLOSENESS, PROMISE, ESTIMATE, ABOVE = range(5)
+_KEPT = 128
+_DUPLICATE = 0.975  # a closer row is the query itself or a copy, which would flatter the result
+
+
+@kernel
+def _enter(frame: Frame, queries: Array, space: QuerySpace, out: Array) -> None:
+    for q in range(len(queries)):
+        prepare(frame, queries[q], space)
+        for i in range(out.shape[1]):
+            out[q, i] = space.floats[0, i]
+
+
+@kernel
+def _scan(
+    tiles: Array, codes: Codes, live: Array, work: Array, floats: Array, best: tuple[Array, Array]
+) -> None:
+    """Fill each query's heap in `best`. `floats` has the queries' norms, their bars, and room."""
+    (scores, slots), norms, bars, leads = best, floats[0], floats[1], floats[2]
+    for q in range(len(scores)):
+        heap.clear(scores[q], slots[q])
+    for row in range(len(codes.terms)):
+        if row % TILE_ROWS == 0:
+            activate_rows(tiles, codes.int8, row, work)
+        if not has(live, row):
+            continue
+        raw, offset, terms = work[row % TILE_ROWS], code_offset(codes.int8[row]), codes.terms[row]
+        scale, bias = f32(terms[SCALE] / atom_norm(codes.int8.shape[1])), terms[BIAS]
+        for q in range(len(leads)):
+            leads[q] = f32(i32(raw[q] - offset)) * scale * norms[q] + bias - bars[q]
+        for start in range(0, len(leads), 64):
+            bits = at_least(leads, start, f32(0))
+            while bits:
+                at, bits = lowest_bit(bits, start), bits & (bits - u64(1))
+                along = f32(i32(raw[at] - offset)) * scale
+                if along <= _DUPLICATE * terms[NORM]:
+                    heap.offer(scores[at], slots[at], along * norms[at] + bias, row)
+                    bars[at] = scores[at, 0]
+
+
+def _nearest(frame: Frame, codes: Codes, live: Array, queries: Array) -> Array:
+    """Each query's `_KEPT` nearest slots, in no order, padded with `heap.EMPTY`."""
+    count, width = len(queries), len(frame.shuffle)
+    framed = np.zeros((round_up(count, 64), width), np.float32)
+    _enter(frame, queries, query_space(width), framed)
+    floats = aligned((3, len(framed)), np.float32)
+    floats[0] = np.linalg.norm(framed.astype(np.float64), axis=1)
+    floats[1] = np.where(np.arange(len(framed)) < count, -np.inf, np.inf)
+    best = np.empty((count, _KEPT), np.float32), np.empty((count, _KEPT), np.int64)
+    work = aligned((TILE_ROWS, len(framed)), np.int32)
+    _scan(tiles_of(unit(framed)), codes, live, work, floats, best)
+    return best[1]
+
+
+@kernel
+def _observe(
+    index: tuple[Frame, Codes, Atoms, int],
+    queries: Array,
+    neighbours: Array,
+    spaces: tuple[QuerySpace, ProbeSpace],
+    fits: Array,
+    facts: Array,
+) -> None:
+    frame, codes, atoms, selected = index
+    for q in range(len(queries)):
+        query, slots, out = prepare(frame, queries[q], spaces[0]), neighbours[q], facts[q]
+        per_cosine, fits[q] = probes.activate(atoms, query, spaces[1])
+        for n in range(_KEPT):
+            promise = probes.best_promise(atoms, spaces[1], codes.features[slots[n], :selected])
+            out[SCORE, n] = code_product(query, codes, slots[n]) + codes.terms[slots[n], BIAS]
+            out[CLOSENESS, n] = closeness(query, codes, slots[n])
+            out[PROMISE, n] = promise / per_cosine if promise else -np.inf
+        for slack in range(2):
+            bound_by_sketch(query, codes.sketches, slots, _KEPT, slack, out[ESTIMATE + slack])
+
+
+def survey(
+    generation: Generation, codes: Codes, live: Array, queries: Array
+) -> tuple[Array, Array]:
+    """The queries' fits, and (fact, query, neighbour) with the nearest neighbour first.
+
+    Queries with too few neighbours other than copies are left out.
+    """
+    frame, atoms = generation.frame, generation.pair_atoms
+    index = frame, codes, atoms, generation.config.views[0].k
+
+    def study(part: slice) -> tuple[Array, Array]:
+        nearest = _nearest(frame, codes, live, queries[part])
+        full = (nearest != heap.EMPTY).all(1)
+        slots = np.pad(nearest[full].astype(np.uint32), ((0, 0), (0, SKETCH_ROOM)))
+        fits, facts = np.empty(len(slots)), np.empty((len(slots), 5, slots.shape[1]), np.float32)
+        spaces = query_space(generation.width), probes.probe_space(len(atoms.gram))
+        _observe(index, queries[part][full], slots, spaces, fits, facts)
+        order = np.argsort(-facts[:, None, SCORE, :_KEPT], kind="stable")
+        return fits, np.take_along_axis(facts, order, 2)
+
+    parts = in_chunks(len(queries), 256, study) or [study(slice(0))]
+    fits, facts = map(np.concatenate, zip(*parts, strict=True))
+    return fits, facts.astype(np.float64).swapaxes(0, 1)
