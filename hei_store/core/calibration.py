@@ -16,13 +16,12 @@ from hei_store.core.arrays import Array
 from hei_store.core.codes import Codes
 from hei_store.core.config import Metric
 from hei_store.core.generation import Generation
-from hei_store.core.search import EXACT, Plan
+from hei_store.core.search import EXACT, KS, NEVER, Plan
 from hei_store.core.vectors import as_matrix
 from hei_store.errors import InputError
 
 QUERIES = 1024
 MIN_QUERIES = 32
-_KS = 10, 100  # the values of k that are checked; the more demanding one counts
 MISSES = np.geomspace(0.0002, 0.5, 40)  # the shares of neighbours lost that the curves cover
 _PROBE_SHARE = 0.8  # of the misses that a target allows; sketches get the rest
 _MARGIN = 0.005  # real questions are a little harder than stored passages of the same closeness
@@ -30,7 +29,7 @@ _CONFIDENCE = 1.64  # standard errors: 95%, one-sided
 
 
 class Calibration(NamedTuple):
-    """Curves over `MISSES`, with infinity where the sample cannot tell."""
+    """Curves over `MISSES` for each of `KS` in turn, with infinity where the sample cannot tell."""
 
     depths: tuple[float, ...]
     slacks: tuple[float, ...]
@@ -45,15 +44,18 @@ def plan_for(calibration: Calibration | None, recall: float, budget: int = 0) ->
     miss = 1 - recall
     scan_slack = NormalDist().inv_cdf(1 - max(miss / 10, 1e-15))
     if calibration is None:
-        return Plan(np.inf, budget, 0.0, 0.0, scan_slack, scan_slack)
-    depth = _MARGIN + _read_off(calibration.depths, miss * _PROBE_SHARE)
-    slack = min(_read_off(calibration.slacks, miss * (1 - _PROBE_SHARE)), scan_slack)
-    return Plan(depth, budget, calibration.easy, calibration.hardest, max(slack, 1.0), scan_slack)
+        return Plan(NEVER, budget, 0.0, 0.0, (scan_slack,) * 3, scan_slack)
+    depths = _MARGIN + _read_off(calibration.depths, miss * _PROBE_SHARE)
+    slacks = _read_off(calibration.slacks, miss * (1 - _PROBE_SHARE))
+    slacks = np.maximum(np.minimum(slacks, scan_slack), 1.0)
+    easy, hardest = calibration.easy, calibration.hardest
+    return Plan(tuple(depths.tolist()), budget, easy, hardest, tuple(slacks.tolist()), scan_slack)
 
 
-def _read_off(curve: tuple[float, ...], miss: float) -> float:
-    value = float(np.interp(miss, MISSES, curve, left=np.inf))
-    return np.inf if np.isnan(value) else value
+def _read_off(curves: tuple[float, ...], miss: float) -> Array:
+    by_k = np.reshape(curves, (len(KS), len(MISSES)))
+    values = np.array([np.interp(miss, MISSES, curve, left=np.inf) for curve in by_k])
+    return np.where(np.isnan(values), np.inf, values)
 
 
 def _curve(needs: Array) -> Array:
@@ -77,17 +79,17 @@ def calibrate(
     if len(fits) < MIN_QUERIES:
         return None
     depths, slacks = [], []
-    for k in _KS:
+    for k in KS:
         score, close, promise, estimate, above = facts[:, :, :k]
         expected = probes.expected_promise.py_func(close.min(1), fits)  # type: ignore[attr-defined]
         depths.append(_curve(expected[:, None] - promise))
         slacks.append(_curve((score[:, -1:] - estimate) / (above - estimate + 1e-37)))
     closeness = facts[neighbours.CLOSENESS]
     return Calibration(
-        depths=tuple(np.max(depths, axis=0).tolist()),
-        slacks=tuple(np.max(slacks, axis=0).tolist()),
-        easy=float(np.quantile(closeness[:, : min(_KS)].min(1) / (fits + 1e-9), 0.7)),
-        hardest=float(np.quantile(closeness[:, : max(_KS)].min(1), 0.02)) - 0.05,
+        depths=tuple(np.concatenate(depths).tolist()),
+        slacks=tuple(np.concatenate(slacks).tolist()),
+        easy=float(np.quantile(closeness[:, : KS[0]].min(1) / (fits + 1e-9), 0.7)),
+        hardest=float(np.quantile(closeness[:, : KS[-1]].min(1), 0.02)) - 0.05,
         fit=float(fits.mean()),
     )
 

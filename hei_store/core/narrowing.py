@@ -164,11 +164,15 @@ def least_closeness(query: Query, codes: Codes, funnel: Funnel, k: int) -> float
 
 
 @step
-def finish(funnel: Funnel) -> int:
-    """Drop from the shortlist what the final bar has passed. Return its length."""
+def finish(funnel: Funnel, k: int, asked: int) -> int:
+    """Cut the shortlist to what may be among the top `asked <= k`. Return its length."""
+    bar = funnel.heap_scores[0]
+    if asked < k:
+        heap.sort(funnel.heap_scores[:k], funnel.heap_slots[:k])
+        bar = funnel.heap_scores[asked - 1]
     slots, bounds, kept = funnel.slots[2], funnel.bounds[2], u64(0)
     for c in range(funnel.tally[SHORTLISTED]):
         slots[kept] = slots[c]
-        kept += u64(bounds[c] >= funnel.heap_scores[0])
+        kept += u64(bounds[c] >= bar)
     funnel.tally[SHORTLISTED] = kept
     return i64(kept)  # type: ignore[no-any-return]

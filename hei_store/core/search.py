@@ -23,7 +23,8 @@ UNSOUND = -1  # what `search` returns for a query that `vectors.as_query` refuse
 # Costs, in units of scanning one cache line of sketches. They are the same on every CPU, so that
 # every CPU takes the same path to the same hits.
 _EXACT_BELOW = 256  # rows; so few that sketches save nothing
-_START_COST, _PROBE_COST, _POSTING_COST = 3000, 6, 1
+_START_COST, _PROBE_COST, _POSTING_COST = 3000, 3, 0.4
+_NEW_SHARE = 0.6  # of postings, those that are not repeats
 _STRIDE = 0.12  # the most that the floor falls in a round, in cosines
 
 
@@ -45,14 +46,18 @@ class Tables(NamedTuple):
     vectors: Array  # float32 (slots, dimension), or empty if the caller does stage 2
 
 
+KS = 10, 30, 100  # a smaller k is searched as the first, and its nearer rows are easier to find
+ByK = tuple[float, float, float]  # a setting at each of `KS`
+
+
 class Plan(NamedTuple):
     """What one recall target asks of a search."""
 
-    depth: float  # of the floor, below `probes.expected_promise`; infinite to scan
+    depths: ByK  # of the floor, below `probes.expected_promise`; infinite to scan
     budget: int  # if positive, probe up to this many candidates instead; scan if pairs run out
     easy: float  # the closeness that the first round assumes, as a multiple of the query's fit
     hardest: float  # the least closeness that calibration speaks for
-    slack: float  # standard errors allowed to a candidate's sketch
+    slacks: ByK  # standard errors allowed to a candidate's sketch
     scan_slack: float  # the same in a scan; infinite for an exact one
 
 
@@ -71,6 +76,8 @@ class _Run(NamedTuple):
     space: ProbeSpace
     funnel: Funnel
     k: int
+    depth: float
+    slack: float
 
 
 def scratch(width: int, atoms: int, slots: int, k: int) -> Scratch:
@@ -79,13 +86,24 @@ def scratch(width: int, atoms: int, slots: int, k: int) -> Scratch:
 
 NO_LISTS = Lists(np.zeros(0, np.uint32), NO_POSTINGS.slots)
 NO_VECTORS = np.zeros((0, 0), np.float32)
-EXACT = Plan(np.inf, 0, 0.0, 0.0, np.inf, np.inf)
+NEVER: ByK = np.inf, np.inf, np.inf
+EXACT = Plan(NEVER, 0, 0.0, 0.0, NEVER, np.inf)
 PLAN, SCRATCH = kind_of(EXACT), kind_of(scratch(64, 0, 0, 0))
 TABLES = kind_of(
     Tables(
         codes.NO_FRAME, codes.allocate(0, 64, 0, False), NO_ATOMS, (NO_LISTS,) * 2, 0, NO_VECTORS
     )
 )
+
+
+@step
+def _at(settings: ByK, k: int) -> float:
+    """The setting for this `k`, interpolated in its logarithm."""
+    if k <= KS[0] or k >= KS[2]:
+        return settings[0 if k <= KS[0] else 2]
+    low = int(k >= KS[1])
+    share = np.log(k / KS[low]) / np.log(KS[low + 1] / KS[low])
+    return (1 - share) * settings[low] + (share * settings[low + 1] if share else 0.0)  # type: ignore[no-any-return]
 
 
 @step
@@ -173,7 +191,7 @@ def _walk(run: _Run, keys: Array) -> None:
         most = min(CHUNK, max(budget - tally[CANDIDATES], run.k)) if budget else CHUNK
         postings, used = _copy_lists(keys, run.tables.segments, run.funnel.slots[1], most)
         count = _take_unseen(run.funnel, postings)
-        narrowing.narrow(run.query, run.tables.codes, run.funnel, count, run.k, run.plan.slack)
+        narrowing.narrow(run.query, run.tables.codes, run.funnel, count, run.k, run.slack)
         tally[PROBES] += used
         keys = keys[used:]
 
@@ -183,18 +201,20 @@ def _probe(run: _Run, scan_cost: int) -> bool:
     """Lower the floor in rounds until the plan is met. Return False if a scan is now cheaper."""
     tables, plan, space = run.tables, run.plan, run.space
     per_cosine, fit = probes.activate(tables.atoms, run.query, space)
-    wanted = probes.expected_promise(plan.easy * fit, fit) - plan.depth
+    wanted = probes.expected_promise(plan.easy * fit, fit) - run.depth
     if plan.budget:
         wanted = 2 * fit
-    floor, spent = NO_FLOOR, 0
+    floor, spent = NO_FLOOR, 0.0
+    per_posting = _POSTING_COST + _NEW_SHARE * scan_cost / len(tables.codes.terms)
     while floor > 1:
         ceiling, floor = floor, int(max(min(wanted * per_cosine, floor - 1.0), 1.0))
         pairs = probes.pairs_between(tables.atoms, space, floor, ceiling)
         if pairs < 0:
             break
         keys, reached = space.keys[:pairs], floor / per_cosine
-        spent += _PROBE_COST * pairs + _POSTING_COST * _count_postings(keys, tables.segments)
-        if spent > scan_cost and not plan.budget:
+        cost = _PROBE_COST * pairs + per_posting * _count_postings(keys, tables.segments)
+        spent += cost
+        if not plan.budget and (cost > scan_cost or spent > 2 * scan_cost):
             break
         _walk(run, keys)
         if plan.budget:
@@ -204,7 +224,7 @@ def _probe(run: _Run, scan_cost: int) -> bool:
             wanted = reached - (_STRIDE / 2 if far else _STRIDE / 8)
             continue
         closeness = narrowing.least_closeness(run.query, tables.codes, run.funnel, run.k)
-        wanted = probes.expected_promise(closeness, fit) - plan.depth
+        wanted = probes.expected_promise(closeness, fit) - run.depth
         if closeness >= plan.hardest and wanted >= reached:
             return True
         wanted = max(wanted if closeness >= plan.hardest else 0.0, reached - _STRIDE)
@@ -233,24 +253,23 @@ def search(
     if not vectors.is_sound(vector, tables.frame.metric):
         return UNSOUND
     query, size = prepare(tables.frame, vector, query_space), len(tables.codes.terms)
+    asked, k = k, min(max(k, KS[0]), matching)
     narrowing.begin(funnel, allowed, k)
     scan_cost, first = matching * len(query_space.planes), 0
     exact = plan.scan_slack == np.inf or matching < max(_EXACT_BELOW, 8 * k)
     path, slack = (EXACT_SCAN, np.inf) if exact else (SKETCH_SCAN, plan.scan_slack)
-    if plan.budget or (plan.depth < np.inf and scan_cost > 2 * _START_COST):
-        if extra:
-            narrowing.narrow(
-                query, tables.codes, funnel, _take_unseen(funnel, extra), k, plan.slack
-            )
-        if _probe(_Run(tables, plan, query, space, funnel, k), scan_cost):
-            path, slack, first = HYPEREDGES, plan.slack, tables.sealed
+    run = _Run(tables, plan, query, space, funnel, k, _at(plan.depths, k), _at(plan.slacks, k))
+    if plan.budget or (run.depth < np.inf and scan_cost > 2 * _START_COST):
+        narrowing.narrow(query, tables.codes, funnel, _take_unseen(funnel, extra), k, run.slack)
+        if _probe(run, scan_cost):
+            path, slack, first = HYPEREDGES, run.slack, tables.sealed
     while first < size:
         count, first = _list_unseen(funnel, first, size)
         narrowing.narrow(query, tables.codes, funnel, count, k, slack)
     funnel.tally[PATH] = path
-    listed = narrowing.finish(funnel)
+    listed = narrowing.finish(funnel, k, asked)
     if len(tables.vectors):
-        best, scores = funnel.heap_slots[:k], funnel.heap_scores[:k]
+        best, scores = funnel.heap_slots[:asked], funnel.heap_scores[:asked]
         vectors.rank_slots(
             tables.vectors, funnel.slots[2, :listed], vector, tables.frame.metric, best, scores
         )

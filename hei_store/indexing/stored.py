@@ -13,6 +13,7 @@ from hei_store.core.codes import Codes, Frame
 from hei_store.core.config import MAX_ATOMS
 from hei_store.core.generation import Generation
 from hei_store.core.postings import Postings
+from hei_store.core.search import KS
 from hei_store.core.simd import TILE_ATOMS
 from hei_store.core.snapshot import Segment
 from hei_store.core.vectors import METRIC_CODES
@@ -181,8 +182,10 @@ def read_calibration(sql: Connection, header: Header) -> tuple[Calibration | Non
     learned_fit, *cosines = blobs.read(sql, place, "cosines", np.float64).tolist() or [0.0]
     if len(cosines) != 3:
         return None, learned_fit
-    efforts, slacks = blobs.read(sql, place, "curves", np.float64, (2, len(MISSES))).tolist()
-    return Calibration(tuple(efforts), tuple(slacks), *cosines), learned_fit
+    depths, slacks = blobs.read(
+        sql, place, "curves", np.float64, (2, len(KS) * len(MISSES))
+    ).tolist()
+    return Calibration(tuple(depths), tuple(slacks), *cosines), learned_fit
 
 
 def write_queries(sql: Connection, header: Header, queries: Array) -> None:
