@@ -16,7 +16,7 @@ from hei_store.core.arrays import Array
 from hei_store.core.codes import Codes
 from hei_store.core.config import Metric
 from hei_store.core.generation import Generation
-from hei_store.core.search import EXACT, KS, NEVER, Plan
+from hei_store.core.plan import EXACT, KS, NEVER, Plan
 from hei_store.core.vectors import as_matrix
 from hei_store.errors import InputError
 

@@ -11,7 +11,7 @@ from hei_store.core.config import DEFAULT_RECALL, HEIConfig, recall_target, whol
 from hei_store.core.generation import Generation
 from hei_store.core.jit import in_chunks
 from hei_store.core.pinning import Pinned
-from hei_store.core.search import Plan
+from hei_store.core.plan import Plan
 from hei_store.core.snapshot import Allowed, Explanation, Segment, Snapshot
 from hei_store.core.vectors import as_floats, as_matrix, as_query
 from hei_store.errors import InputError

@@ -12,12 +12,14 @@ import numpy as np
 from hei_store.core import calibration, heap, narrowing, overlap, search, vectors
 from hei_store.core.arrays import Array, bitmap_of, population, unpack
 from hei_store.core.calibration import Calibration
+from hei_store.core.candidates import NO_LISTS, Lists
 from hei_store.core.codes import Codes
 from hei_store.core.generation import Generation
 from hei_store.core.narrowing import Funnel
 from hei_store.core.pinning import Pinned
+from hei_store.core.plan import EXACT, PLAN, Plan
 from hei_store.core.postings import Postings
-from hei_store.core.search import NO_LISTS, NO_VECTORS, Lists, Plan, Scratch, Tables
+from hei_store.core.search import NO_VECTORS, Scratch, Tables
 
 NO_SLOTS = np.zeros(0, np.uint32)
 _threads = threading.local()
@@ -78,7 +80,7 @@ def _planner(fitted: Calibration | None, trained: bool) -> Callable[[float, int]
 
     @lru_cache(maxsize=64)
     def plan(recall: float, budget: int) -> Pinned[Plan]:
-        return Pinned(calibration.plan_for(fitted, recall, budget if trained else 0), search.PLAN)
+        return Pinned(calibration.plan_for(fitted, recall, budget if trained else 0), PLAN)
 
     return plan
 
@@ -114,7 +116,8 @@ class Snapshot:
     def _tables(self) -> Pinned[Tables]:
         first, second, *_ = *(segment.lists for segment in self.segments), NO_LISTS, NO_LISTS
         frame, atoms = self.generation.frame, self.generation.pair_atoms
-        tables = Tables(frame, self.codes, atoms, (first, second), self.sealed, self.vectors)
+        lists, live = (first, second), self.live.size
+        tables = Tables(frame, self.codes, atoms, lists, self.sealed, live, self.vectors)
         return Pinned(tables, search.TABLES)
 
     @cached_property
@@ -178,7 +181,7 @@ class Snapshot:
         return own, *overlap.shared_postings(keys, self.postings, self.live.bitmap, allowed.bitmap)
 
     def _by_overlap(self, plan: Pinned[Plan]) -> bool:
-        return self.generation.config.stage1 == "overlap" and plan.value is not search.EXACT
+        return self.generation.config.stage1 == "overlap" and plan.value is not EXACT
 
     def _search(
         self, query: Array, k: int, plan: Pinned[Plan], allowed: Allowed
@@ -195,7 +198,7 @@ class Snapshot:
                 return 0, funnel
             if self._by_overlap(plan):
                 return self._search_by_overlap(query, k, allowed)
-            if plan.value is not search.EXACT:
+            if plan.value is not EXACT:
                 found = np.unique(self._shared(query, allowed, first_view=1)[1] >> 16)
                 funnel.slots[1, : (extra := len(found))] = found
         tables, room = self._tables.address, scratch.address
