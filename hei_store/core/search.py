@@ -33,7 +33,7 @@ _EXACT_BELOW = 256  # rows; so few that sketches save nothing
 _START_COST, _PROBE_COST, _POSTING_COST = 3000, 3, 0.4
 _NEW_SHARE = 0.6  # of postings, those that are not repeats
 # A filter that shuns the query's neighbourhood passes fewer postings than its selectivity predicts,
-# and its best rows lie beyond those that calibration saw. This is the depth added if it passes none.
+# and its best rows lie beyond those that calibration saw. It adds this depth if it passes none.
 _SHUNNED_DEPTH, _ENOUGH = 0.45, 32
 _STRIDE = 0.12  # the most that the floor falls in a round, in cosines
 
@@ -92,7 +92,7 @@ def _budget_is_spent(run: _Run) -> bool:
 
 @step
 def _walk(run: _Run, keys: Array) -> int:
-    """Take the posting lists of these keys as candidates. Return how many postings pass a filter."""
+    """Take the posting lists of these keys as candidates. Count the postings that pass a filter."""
     budget, tally, passed = run.plan.budget, run.funnel.tally, 0
     while len(keys) and not _budget_is_spent(run):
         most = min(CHUNK, max(budget - tally[CANDIDATES], run.k)) if budget else CHUNK
