@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from hei_store.model import Embedder
     from hei_store.overview import list_collections
     from hei_store.records import Hit, Record
+    from hei_store.sharding.collection import ShardedCollection as ShardedCollection
 
 # Names load on first use, so that importing the package loads neither Numba nor a framework.
 _MODULES = {
@@ -30,6 +31,7 @@ _MODULES = {
     "HEIVectorStore": "adapters.langchain",
     "Hit": "records",
     "Record": "records",
+    "ShardedCollection": "sharding.collection",  # not in `__all__`, as it needs an extra
     "View": "core.config",
     "list_collections": "overview",
 }
