@@ -13,6 +13,7 @@ from llama_index.core.schema import TextNode
 from hei_store import Collection, HEIConfig, HEIIndex, HEIVectorStore, InputError, View
 from hei_store.adapters.llama_index import HEIVectorStoreIndex
 from hei_store.analysis import paper
+from hei_store.analysis.cache import embed_cached
 from tests.plain_paper import PlainIndex
 from tests.synthetic import exact_scores, exact_top, recall_of, topical
 
@@ -227,10 +228,11 @@ def test_a_collection_refuses_a_dimension_that_would_not_fit_and_stays_usable(pa
         assert [hit.id for hit in docs.search(np.ones(32))] == ["narrow"]
 
 
-def test_minilm_on_stsb_gives_the_papers_figures(shared_data, minilm):
+def test_minilm_on_stsb_gives_the_papers_figures(shared_data, minilm, cache):
     labels = paper.read_stsb(shared_data)
     assert (len(labels.documents), len(labels.queries)) == (15_455, 264)
-    task = paper.Task(labels, minilm.embed_passages(list(labels.documents.values())))
+    texts, folder = list(labels.documents.values()), cache.mkdir("vectors")
+    task = paper.Task(labels, embed_cached(minilm, texts, folder, "stsb"))  # a minute, once
     published = {
         "positive": (91.29, 92.05, 76),
         "negative": (93.56, 93.94, 87),
