@@ -130,12 +130,14 @@ def narrow(query: Query, codes: Codes, funnel: Funnel, count: int, k: int, slack
     A sketch's bound is `slack` standard errors above its estimate. Infinite slack skips the
     sketch, and takes the int8 code's error at its worst, which makes the search exact.
     """
+    if not count:
+        return
     bounds, spread = funnel.bounds[0], f32(1)
     funnel.tally[CANDIDATES] += count
     if slack == np.inf:
         for c in range(count):
             bounds[c] = np.inf
-    elif count:
+    else:
         spread = f32(min(1.0, (slack + 2) / codes.int8.shape[1] ** 0.5))
         bound_by_sketch(query, codes.sketches, funnel.slots[0], count, slack, bounds)
     for c in range(count, count + 64):
@@ -143,7 +145,7 @@ def narrow(query: Query, codes: Codes, funnel: Funnel, count: int, k: int, slack
     # The best go first, in growing tiers, so that the bar has risen before the rest are tried.
     low, high = _span(bounds[:count])
     wanted = k + k // 2 + 4
-    while count:
+    while True:
         least = low = max(low, funnel.heap_scores[0])
         if low < high and _reaching(bounds, count, low) > 2 * wanted:
             least = high = _cut(bounds, count, low, high, wanted)

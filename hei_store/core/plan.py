@@ -8,6 +8,7 @@ from hei_store.core.jit import step
 from hei_store.core.pinning import kind_of
 
 KS = 10, 30, 100  # a smaller k is searched as the first, and its nearer rows are easier to find
+_FILTER_MARGIN = 0.02  # of depth, for a filter that excludes just the few nearest rows
 ByK = tuple[float, float, float]  # a setting at each of `KS`
 
 
@@ -26,7 +27,7 @@ PLAN = kind_of(EXACT)
 
 
 @step
-def _at(settings: ByK, k: int) -> float:
+def _at(settings: ByK, k: float) -> float:
     """The setting for this `k`, interpolated in its logarithm."""
     if k <= KS[0] or k >= KS[2]:
         return settings[0 if k <= KS[0] else 2]
@@ -36,11 +37,8 @@ def _at(settings: ByK, k: int) -> float:
 
 
 @step
-def settings_for(plan: Plan, k: int, filtered: bool) -> tuple[float, float]:
-    """The depth and the slack.
-
-    A filter's best rows may rank anywhere, and nearly tie, so it gets the most of both.
-    """
-    if filtered:
-        return max(plan.depths), plan.scan_slack
+def settings_for(plan: Plan, k: int, selectivity: float) -> tuple[float, float]:
+    """The depth and the slack. A filter's best rows rank lower overall, and may nearly tie."""
+    if selectivity < 1:
+        return _at(plan.depths, k / selectivity) + _FILTER_MARGIN, plan.scan_slack
     return _at(plan.depths, k), _at(plan.slacks, k)

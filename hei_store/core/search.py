@@ -34,7 +34,7 @@ _START_COST, _PROBE_COST, _POSTING_COST = 3000, 3, 0.4
 _NEW_SHARE = 0.6  # of postings, those that are not repeats
 # A filter that shuns the query's neighbourhood passes fewer postings than its selectivity predicts,
 # and its best rows lie beyond those that calibration saw. It adds this depth if it passes none.
-_SHUNNED_DEPTH, _ENOUGH = 0.45, 32
+_SHUNNED_DEPTH, _ENOUGH = 0.6, 32
 _STRIDE = 0.12  # the most that the floor falls in a round, in cosines
 
 
@@ -154,13 +154,13 @@ def search(
     k: int,
     allowed: Array,
     matching: int,
-    extra: int,
+    extra: Array,
 ) -> int:
     """Leave in the funnel a shortlist that holds the top `k`, and return its length.
 
     If the tables have vectors, the funnel's heap then lists that top `k`, with exact scores.
-    `allowed` is a bitmap of `matching` slots, at least `k`. The funnel's first `extra` postings are
-    candidates whichever pairs are probed.
+    `allowed` is a bitmap of `matching` slots, at least `k`. The slots in `extra` are candidates
+    whichever pairs are probed.
     """
     tables, plan = unpin(pinned_tables, TABLES), unpin(pinned_plan, PLAN)
     query_space, space, funnel = unpin(pinned_scratch, SCRATCH)
@@ -172,12 +172,14 @@ def search(
     scan_cost, first = matching * len(query_space.planes), 0
     exact = plan.scan_slack == np.inf or matching < max(_EXACT_BELOW, 8 * k)
     path, slack = (EXACT_SCAN, np.inf) if exact else (SKETCH_SCAN, plan.scan_slack)
-    depth, probe_slack = settings_for(plan, k, matching < tables.live)
+    depth, probe_slack = settings_for(plan, k, matching / tables.live)
     run = _Run(tables, plan, query, space, funnel, allowed, matching, k, depth, probe_slack)
     if plan.budget or (run.depth < np.inf and scan_cost > 2 * _START_COST):
-        narrowing.narrow(query, tables.codes, funnel, take_unseen(funnel, extra), k, run.slack)
         if _probe(run, scan_cost):
             path, slack, first = HYPEREDGES, run.slack, tables.sealed
+            for p in range(len(extra)):
+                funnel.slots[1, p] = extra[p]
+            narrowing.narrow(query, tables.codes, funnel, take_unseen(funnel, len(extra)), k, slack)
     while first < size:
         count, first = list_unseen(funnel, first, size)
         narrowing.narrow(query, tables.codes, funnel, count, k, slack)

@@ -188,7 +188,7 @@ class Snapshot:
     ) -> tuple[int, Funnel]:
         """The length of the shortlist, and the funnel that holds it."""
         bitmap, matching = allowed
-        k, extra = min(k, matching), 0
+        k, extra = min(k, matching), NO_SLOTS
         scratch = _scratch(*self._shape, k)
         funnel = scratch.value.funnel
         if not (self._pairs_only and k):
@@ -200,7 +200,7 @@ class Snapshot:
                 return self._search_by_overlap(query, k, allowed)
             if plan.value is not EXACT:
                 found = np.unique(self._shared(query, allowed, first_view=1)[1] >> 16)
-                funnel.slots[1, : (extra := len(found))] = found
+                extra = found.astype(np.uint32)
         tables, room = self._tables.address, scratch.address
         count = search.search(tables, room, plan.address, query, k, bitmap, matching, extra)
         if count == search.UNSOUND:
