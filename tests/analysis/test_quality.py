@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from hei_store import Collection, HEIConfig, HEIIndex, InputError, MismatchError
-from hei_store.analysis import evaluate
+from hei_store.analysis import evaluate, plot_recall
 from tests.plain_paper import PlainIndex
 from tests.synthetic import exact_top, recall_of, topical
 
@@ -69,6 +69,14 @@ def test_the_collections_own_recall_is_the_default():
     with Collection(recall=1.0, config=LOSSY) as docs:
         docs.upsert(map(str, range(500)), VECTORS)
         assert evaluate(docs, QUERIES).recall == 1
+
+
+def test_the_plot_has_a_point_for_each_target(docs, tmp_path):
+    measured = {target: evaluate(docs, QUERIES, recall=target) for target in (1.0, 0.9)}
+    (panel,) = plot_recall(measured, tmp_path / "recall.svg").axes
+    assert list(panel.lines[0].get_ydata()) == [measured[0.9].recall, 1]
+    assert [text.get_text() for text in panel.texts] == ["0.9", "1"]
+    assert "<svg" in (tmp_path / "recall.svg").read_text()
 
 
 def test_misuse_is_named(docs):
