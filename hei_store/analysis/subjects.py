@@ -14,6 +14,7 @@ from hei_store.core.generation import Generation
 from hei_store.core.index import HEIIndex
 from hei_store.errors import InputError
 from hei_store.filters import Attribute, Condition, FilterLike
+from hei_store.indexing.planning import plan_among
 from hei_store.indexing.reader import Reader
 
 Data: TypeAlias = ArrayLike | HEIIndex | Collection
@@ -82,7 +83,7 @@ class CollectionSubject:
     def pool(self, query: Array, k: int, recall: float, gold: Sequence[Key], own: Key) -> Pool:
         def trace(reader: Reader) -> Pool:
             snapshot, allowed = reader.state.snapshot, reader.allowed(self._filter)
-            search = query, k, snapshot.plan(recall), allowed
+            search = query, k, plan_among(snapshot, query, recall, allowed), allowed
             slots = snapshot.candidates(*search)
 
             def holds(ids: Sequence[Key]) -> bool:

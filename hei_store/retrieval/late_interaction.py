@@ -22,7 +22,7 @@ from hei_store.retrieval.grouping import labelled
 _SCAN_BELOW = 16_384  # rows; bounding them all costs no more than nominating some
 _PAIRS, _ROWS = 2**18, 8192  # of a query vector and a row, and of rows, held at once
 _LEAST_WATCHED = 10  # leaders; fewer could all come early by luck
-_NOMINATING_RECALL = 0.8  # a good document has many chances to be nominated
+_LEAST_RECALL = 0.8  # of one query vector's nearest rows
 _SAMPLED = 16  # documents, for the typical score
 _STANDARD_ERRORS = 6  # allowed to an int8 score, unless the search is exact
 
@@ -92,6 +92,8 @@ class _Documents:
     def __init__(self, snapshot: Snapshot, queries: Array, groups: Groups, recall: float) -> None:
         self.snapshot, self.queries, self.groups = snapshot, queries, groups
         self._frame, width = snapshot.generation.frame, snapshot.generation.width
+        # The more query vectors there are, the more chances a good document has to be nominated.
+        self._recall_each = max(_LEAST_RECALL, 1 - (1 - recall) * len(queries) ** 2)
         self._spread = 1.0 if recall == 1 else min(1.0, _STANDARD_ERRORS / width**0.5)
 
     def nominees(self, depth: int, among: Allowed) -> tuple[Array, float]:
@@ -100,7 +102,7 @@ class _Documents:
         Also the limit to any other group's score: that of every vector's last nearest row.
         """
         snapshot, labels, depth = self.snapshot, self.groups.labels, min(depth, among.size)
-        plan = snapshot.plan(_NOMINATING_RECALL)
+        plan = snapshot.plan(self._recall_each)
         nearest = [snapshot.shortlist(query, depth, plan, among).copy() for query in self.queries]
         named = np.concatenate([np.unique(labels[slots]) for slots in nearest])
         distinct, votes = np.unique(named, return_counts=True)

@@ -39,7 +39,7 @@ def test_default_recall_holds_under_a_filter(library, scores, case):
     assert recall_under(library, scores, case) >= 0.99
 
 
-@pytest.mark.parametrize("nearest", [30, 300, 2000])
+@pytest.mark.parametrize("nearest", [5, 12, 30, 300, 2000])
 def test_recall_holds_when_the_querys_neighbourhood_is_excluded(library, scores, nearest):
     def case(i):
         near, mask = np.argpartition(scores[i], -nearest)[-nearest:], np.ones(ROWS, bool)
