@@ -12,13 +12,13 @@ from hei_store.errors import DamagedIndexError, NotFoundError, StorageError
 from hei_store.indexing.reader import Reader
 from hei_store.indexing.replica import Replica
 from hei_store.indexing.upkeep import Upkeep
-from hei_store.model import Embedder
+from hei_store.model import Embedder, Fingerprint
 from hei_store.overview import CollectionInfo
 from hei_store.records import checked_text
 from hei_store.storage import catalog
 from hei_store.storage.catalog import Header
 from hei_store.storage.database import Database
-from hei_store.storage.entries import Entries
+from hei_store.storage.entries import Entries, namespaces
 
 T = TypeVar("T")
 _log = logging.getLogger("hei_store")
@@ -83,6 +83,19 @@ class Handle:
     def entries(self, namespace: str) -> Entries:
         """A key-value table in the same file, for an adapter's bookkeeping."""
         return Entries(self._database, self._replica.id, namespace)
+
+    def namespaces(self) -> list[str]:
+        """The names under which there are `entries`."""
+        return self._replica.view(namespaces)
+
+    def fingerprint(self) -> Fingerprint | None:
+        """What the collection recognises its model by, if it has recorded one."""
+        model = self._replica.latest_header().model
+        return Fingerprint.loads(model) if model else None
+
+    def at_one_commit(self, work: Callable[[], T]) -> T:
+        """Call `work`, whose reads of records and entries all see one commit. It cannot write."""
+        return self._database.read(lambda _: work())
 
     def _tend(self, header: Header) -> None:
         """Take whatever steps of indexing the commit with this header has made due."""

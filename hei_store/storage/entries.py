@@ -22,6 +22,11 @@ class Entry(NamedTuple):
     stamp: float = 0.0  # a time
 
 
+def namespaces(sql: Connection, header: catalog.Header) -> list[str]:
+    statement = "SELECT DISTINCT namespace FROM entries WHERE collection = ? ORDER BY namespace"
+    return [namespace for (namespace,) in sql.execute(statement, (header.id,))]
+
+
 class Entries:
     """A small key-value table. It is emptied when its collection is cleared or dropped."""
 

@@ -47,7 +47,7 @@ def records_of_texts(
             raise InputError(f"Row {row}: The text must be a string, not None.")
         key = str(uuid4()) if key is None else name_of(key)
         metadata = {} if metadata is None else metadata
-        records.append(Record(key, _NO_VECTOR, text, metadata, _source_of(metadata)))
+        records.append(Record(key, _NO_VECTOR, text, metadata, source_of(metadata)))
     check_records(records)
     return records
 
@@ -65,7 +65,7 @@ def name_of(value: Any) -> Any:
     return value if isinstance(value, str) or not isinstance(value, Real | UUID) else str(value)
 
 
-def _source_of(metadata: Any) -> str | None:
+def source_of(metadata: Any) -> str | None:
     source = name_of(metadata.get(SOURCE_KEY)) if isinstance(metadata, Mapping) else None
     return source if isinstance(source, str) and len(source) <= MAX_NAME_CHARACTERS else None
 

@@ -70,7 +70,8 @@ def _record_of(node: BaseNode) -> Record:
             for kind, links in node.relationships.items()
         }
     vector = _NO_VECTOR if node.embedding is None else floats_of(node.embedding, "The embedding")
-    payload = _encode(fields) if fields else None
+    # Even an empty payload marks a row whose metadata was embedded with its text.
+    payload = _encode(fields) if fields or node.metadata else None
     return Record(node.id_, vector, text, node.metadata, node.ref_doc_id, payload=payload)
 
 
