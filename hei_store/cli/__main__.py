@@ -1,0 +1,3 @@
+from hei_store.cli.app import main
+
+main()

@@ -1,0 +1,103 @@
+"""`hei index` and `hei forget`."""
+
+from collections import Counter
+from dataclasses import asdict
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Argument, Exit, Option
+
+from hei_store.cli import options, output
+from hei_store.cli.opening import existing, model_for, remember_prompts
+from hei_store.errors import NotFoundError
+
+if TYPE_CHECKING:
+    from hei_store.collection import Collection
+    from hei_store.ingest import SyncReport
+
+
+def index(
+    folder: Annotated[Path, Argument(help="Markdown, text, reStructuredText, HTML and PDF files.")],
+    store: options.Store = options.STORE,
+    name: Annotated[str, Option("--collection", "-c", help="The collection.")] = "default",
+    exclude: Annotated[
+        list[str] | None, Option(help="Leave out names or paths like this, as 'drafts/*'.")
+    ] = None,
+    chunk_tokens: Annotated[
+        int | None, Option(help="The longest chunk. By default the model's limit, up to 512.")
+    ] = None,
+    encoding: Annotated[
+        str | None, Option(help="For text that is not Unicode, such as windows-1252.")
+    ] = None,
+    dry_run: options.DryRun = False,
+    model: options.Model = None,
+    query_prompt: options.QueryPrompt = None,
+    passage_prompt: options.PassagePrompt = None,
+    device: options.Device = None,
+    as_json: options.Json = False,
+) -> None:
+    """Make the store match a folder. Run it again after any change: only new text is embedded."""
+    from hei_store.ingest.folder import existing_folder, sync_folder
+
+    existing_folder(folder)  # before a store is created for it
+    with _open(store, name, dry_run) as collection, output.bar("Indexing files") as on_progress:
+        chosen = model_for(collection, model, query_prompt, passage_prompt, device)
+        if query_prompt is not None or passage_prompt is not None:
+            collection.use_model(chosen.embedder)
+            if not dry_run:  # now, so that an interrupted run can resume without them
+                remember_prompts(collection, chosen)
+        report = sync_folder(
+            collection,
+            folder,
+            chosen,
+            exclude=exclude or (),
+            chunk_tokens=chunk_tokens,
+            encoding=encoding,
+            dry_run=dry_run,
+            on_progress=on_progress,
+        )
+    _show(report, dry_run, as_json)
+
+
+def _open(store: Path, name: str, dry_run: bool) -> "Collection":
+    from hei_store.collection import Collection
+
+    try:
+        return Collection(store, name, read_only=dry_run)
+    except NotFoundError:
+        return Collection()  # a dry run creates nothing, so an empty one stands in
+
+
+def forget(
+    folder: Annotated[Path, Argument(help="A folder that was indexed. It need not still exist.")],
+    store: options.Store = options.STORE,
+    name: options.Name = None,
+    dry_run: options.DryRun = False,
+    as_json: options.Json = False,
+) -> None:
+    """Remove from the store all that came from a folder. The folder itself is not touched."""
+    from hei_store.ingest import forget_folder
+
+    with existing(store, name) as collection:
+        report = forget_folder(collection, folder, dry_run=dry_run)
+    _show(report, dry_run, as_json)
+
+
+def _show(report: "SyncReport", dry_run: bool, as_json: bool) -> None:
+    for source, reason in report.failed.items():
+        output.warn("Cannot read", f"{output.short(source)}: {reason}")
+    if as_json:
+        output.show_json(asdict(report) | {"dry_run": dry_run})
+    else:
+        if dry_run:
+            changes = {"add": report.added, "update": report.updated, "remove": report.removed}
+            for verb, sources in changes.items():
+                for source in sources:
+                    output.say(output.plain(f"Would {verb} {output.short(source)}"))
+        output.say(f"{report}{' This was a dry run.' if dry_run else ''}")
+        if report.skipped:
+            kinds = Counter(Path(source).suffix.lower() or "other" for source in report.skipped)
+            common = ", ".join(f"{count:,} {kind}" for kind, count in kinds.most_common(5))
+            output.say(f"Skipped, as no reader takes them: {common}{', ...' * (len(kinds) > 5)}")
+    if report.failed:
+        raise Exit(1)

@@ -1,0 +1,112 @@
+"""`hei eval` and `hei diagnose`."""
+
+from dataclasses import asdict
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Option
+
+from hei_store.cli import options, output
+from hei_store.cli.opening import existing, model_for
+from hei_store.errors import InputError
+
+if TYPE_CHECKING:
+    from hei_store.analysis import IndexQuality, Relevance
+    from hei_store.local_model import LocalModel
+
+Plot = Annotated[Path | None, Option(help="Also draw a chart, as NAME.png, .svg or .pdf.")]
+_CURVE = 0.8, 0.9, 0.95, 0.99, 1.0  # the recall targets that a chart shows
+
+
+def evaluate(
+    store: options.Store = options.STORE,
+    name: options.Name = None,
+    questions: Annotated[
+        Path | None, Option(help="A text file of questions, one a line. By default, stored rows.")
+    ] = None,
+    labels: Annotated[
+        Path | None,
+        Option(help="Score a model on a BEIR folder or a table of pairs, in place of the store."),
+    ] = None,
+    k: options.Count = 10,
+    recall: options.Recall = None,
+    filter: options.Filter = None,
+    sample: Annotated[int, Option(min=1, help="How many stored rows to use as queries.")] = 200,
+    plot: Plot = None,
+    model: options.Model = None,
+    query_prompt: options.QueryPrompt = None,
+    passage_prompt: options.PassagePrompt = None,
+    device: options.Device = None,
+    as_json: options.Json = False,
+) -> None:
+    """Measure the recall and latency that searches are getting, against exact search."""
+    from hei_store import analysis
+    from hei_store.collection import Collection
+
+    if labels is not None:
+        if questions or filter or plot:
+            raise InputError("--labels does not combine with --questions, --filter or --plot.")
+        with Collection() as empty:
+            chosen = model_for(empty, model, query_prompt, passage_prompt, device)
+        relevance = _relevance(labels, chosen, k, recall)
+        output.conclude(as_json, asdict(relevance), relevance)
+        return
+    spec, queries = options.parsed_filter(filter), None
+    with existing(store, name) as collection:
+        if questions is not None:
+            texts = _lines(questions)
+            chosen = model_for(collection, model, query_prompt, passage_prompt, device)
+            collection.use_model(chosen.embedder)
+            queries = chosen.embed_queries(texts)
+
+        def measure(target: float | None) -> "IndexQuality":
+            return analysis.evaluate(
+                collection, queries, k=k, recall=target, filter=spec, sample=sample
+            )
+
+        quality = measure(recall)
+        output.conclude(as_json, asdict(quality), quality)
+        if plot is not None:
+            analysis.plot_recall({target: measure(target) for target in _CURVE}, plot)
+
+
+def _lines(file: Path) -> list[str]:
+    from hei_store.ingest.readers import decoded
+
+    lines = [line.strip() for line in decoded(file.read_bytes()).split("\n")]
+    if not any(lines):
+        raise InputError(f"{file} holds no questions.")
+    return list(filter(None, lines))
+
+
+def _relevance(path: Path, model: "LocalModel", k: int, recall: float | None) -> "Relevance":
+    import numpy as np
+
+    from hei_store import analysis
+    from hei_store.ingest.vectors import BATCH
+
+    labels = analysis.read_beir(path) if path.is_dir() else analysis.read_pairs(path)
+    texts, parts = list(labels.documents.values()), []
+    with output.bar("Embedding") as tell:
+        for start in range(0, len(texts), BATCH):
+            tell(start, len(texts))
+            parts.append(model.embed_passages(texts[start : start + BATCH]))
+    queries = model.embed_queries(list(labels.queries.values()))
+    return analysis.evaluate_relevance(np.vstack(parts), labels, queries, k=k, recall=recall)
+
+
+def diagnose(
+    store: options.Store = options.STORE,
+    name: options.Name = None,
+    sample: Annotated[int, Option(min=2, help="The most rows to study.")] = 200_000,
+    plot: Plot = None,
+    as_json: options.Json = False,
+) -> None:
+    """Say how well the stored vectors index, from how evenly they use their features."""
+    from hei_store import analysis
+
+    with existing(store, name) as collection:
+        diagnosis = analysis.diagnose(collection, sample=sample)
+    output.conclude(as_json, asdict(diagnosis), diagnosis)
+    if plot is not None:
+        analysis.plot_diversity(diagnosis, plot)

@@ -1,0 +1,69 @@
+"""Finding the collection and the model that a command means."""
+
+import json
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from hei_store.errors import InputError
+from hei_store.overview import list_collections
+
+if TYPE_CHECKING:
+    from hei_store.collection import Collection
+    from hei_store.local_model import LocalModel
+
+_PROMPTS = "prompts"  # the namespace of entries that hold each model's two prompts
+
+
+def existing(store: Path, name: str | None) -> "Collection":
+    """The named collection, or else the store's only one, or else "default". Creates nothing."""
+    from hei_store.collection import Collection
+    from hei_store.transfer.reembedding import STAGING
+
+    if name is None:
+        names = [info.name for info in list_collections(store) if not info.name.endswith(STAGING)]
+        name = names[0] if len(names) == 1 else "default"
+    return Collection(store, name, create=False)
+
+
+def model_for(
+    collection: "Collection",
+    name: str | None,
+    query_prompt: str | None = None,
+    passage_prompt: str | None = None,
+    device: str | None = None,
+) -> "LocalModel":
+    """The model named, or else the one that the collection remembers, with its prompts."""
+    from hei_store.ingest.vectors import check_made_by
+    from hei_store.local_model import DEFAULT_MODEL, LocalModel
+
+    info = collection.info()
+    is_unknown = info.count > 0 and info.model is None
+    if is_unknown and name is None:
+        raise InputError(
+            f"Collection {info.name!r} does not record which model made its vectors. Name it with"
+            " --model. A search with --mode keyword needs none."
+        )
+    name = name or info.model or DEFAULT_MODEL
+    saved = collection.entries(_PROMPTS).get([info.model or name]).values()
+    query, passage = next((json.loads(entry.value) for entry in saved), (None, None))
+    model = LocalModel(
+        name,
+        query_prompt=query if query_prompt is None else query_prompt,
+        passage_prompt=passage if passage_prompt is None else passage_prompt,
+        device=device,
+    )
+    if is_unknown:
+        check_made_by(model.embedder, collection.records(page_size=16))
+    return model
+
+
+def remember_prompts(collection: "Collection", model: "LocalModel") -> None:
+    """Call this only once the collection has accepted the model."""
+    from hei_store.storage.entries import Entry
+
+    prompts, entries = [model.query_prompt, model.passage_prompt], collection.entries(_PROMPTS)
+    key = collection.info().model or model.name
+    if prompts == [None, None]:
+        entries.delete([key])
+    else:
+        entries.put([Entry(key, json.dumps(prompts))])

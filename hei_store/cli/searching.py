@@ -1,0 +1,97 @@
+"""`hei search`."""
+
+from dataclasses import asdict
+from typing import TYPE_CHECKING, Annotated, Any, Literal
+
+from typer import Argument, Option
+
+from hei_store.cli import options, output
+from hei_store.cli.opening import existing, model_for
+from hei_store.errors import InputError, NotFoundError
+
+if TYPE_CHECKING:
+    from hei_store.records import Hit
+
+
+def search(
+    question: Annotated[str, Argument(help="What to look for.")],
+    store: options.Store = options.STORE,
+    name: options.Name = None,
+    k: options.Count = 4,
+    mode: Annotated[
+        Literal["dense", "keyword", "hybrid"],
+        Option(help="By meaning, by words (which needs no model), or by both."),
+    ] = "dense",
+    filter: options.Filter = None,
+    recall: options.Recall = None,
+    per_source: Annotated[
+        bool, Option("--per-source", help="Give only the best passage of each source.")
+    ] = False,
+    window: Annotated[int, Option(min=0, help="Show this many chunks on each side.")] = 0,
+    rerank: Annotated[
+        bool, Option("--rerank", help="Order the best candidates with a cross-encoder.")
+    ] = False,
+    explain: Annotated[
+        bool, Option("--explain", help="Show the plan, and the rows at each stage.")
+    ] = False,
+    model: options.Model = None,
+    query_prompt: options.QueryPrompt = None,
+    passage_prompt: options.PassagePrompt = None,
+    device: options.Device = None,
+    as_json: options.Json = False,
+) -> None:
+    """Find the passages that best answer a question."""
+    from hei_store.local_model import LocalReranker
+    from hei_store.records import MAX_RECORD_CHARACTERS, checked_text
+
+    if not checked_text("The question", question, MAX_RECORD_CHARACTERS).strip():
+        raise InputError("The question is empty.")
+    spec, vector = options.parsed_filter(filter), None
+    with existing(store, name) as collection:
+        plan: dict[str, Any] = {"plan": "keyword", "matching": collection.count(spec)}
+        if mode != "keyword":
+            chosen = model_for(collection, model, query_prompt, passage_prompt, device)
+            try:
+                with output.err.status("Loading the model, which downloads on first use"):
+                    collection.use_model(chosen.embedder)
+                    vector = chosen.embed_query(question)
+            except NotFoundError as error:
+                raise NotFoundError(f"{error} (--mode keyword needs no model.)") from error
+            if explain:
+                plan = asdict(collection.explain(vector, k, spec, recall))
+        hits = collection.search(
+            vector,
+            k,
+            spec,
+            recall,
+            text=question,
+            mode=mode,
+            group_by="$source" if per_source else None,
+            window=window,
+            rerank=LocalReranker(device=device) if rerank else None,
+        )
+    if as_json:
+        output.show_json(
+            {"hits": list(map(_fields, hits))} | ({"explain": plan} if explain else {})
+        )
+        return
+    for rank, hit in enumerate(hits, 1):
+        heading = output.plain(f"{rank}. {_place(hit)}", "bold cyan")
+        output.out.print(heading, output.plain(f" score {hit.score:.3f}", "dim"), soft_wrap=True)
+        output.show_passage(hit.passage)
+    if not hits:
+        output.say("No passages match.")
+    if explain:
+        output.show_table([key.capitalize() for key in plan], [list(plan.values())])
+
+
+def _fields(hit: "Hit") -> dict[str, Any]:
+    found = {"id": hit.id, "score": hit.score, "source": hit.source}
+    return found | {"text": hit.passage, "metadata": hit.metadata}
+
+
+def _place(hit: "Hit") -> str:
+    place = hit.id if hit.source is None else output.short(hit.source)
+    if "page" in hit.metadata:
+        return f"{place}, page {hit.metadata['page']}"
+    return f"{place}:{hit.metadata['line']}" if "line" in hit.metadata else place

@@ -1,0 +1,102 @@
+"""Syncing chunks that the caller has already made: records, documents or nodes."""
+
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+from hei_store.collection import Collection
+from hei_store.core.vectors import as_floats
+from hei_store.errors import InputError
+from hei_store.ingest.engine import Source, Sync, SyncReport, digest
+from hei_store.ingest.vectors import NO_VECTOR
+from hei_store.model import Embedder
+from hei_store.records import Record, check_records, checked_text, listed, names
+
+if TYPE_CHECKING:
+    from langchain_core.documents import Document
+    from llama_index.core.base.embeddings.base import BaseEmbedding
+    from llama_index.core.schema import BaseNode
+
+    from hei_store.adapters import langchain, llama_index
+
+
+def sync(
+    collection: Collection,
+    records: Iterable[Record],
+    embedder: Embedder,
+    *,
+    name: str,
+    keep: Iterable[str] = (),
+    dry_run: bool = False,
+) -> SyncReport:
+    """Make `records` the only rows of the sync called `name`. No other rows are touched.
+
+    Each source is replaced whole or not at all, so after an interruption just call it again. Every
+    record needs a source. One with an empty vector is embedded, unless its text is already stored;
+    one with an empty id is given a stable id. The sources in `keep`, such as those that you failed
+    to load, are not removed. Any other that is absent is, so no records at all empties the sync.
+    """
+    owner, kept = "name:" + checked_text("A sync's name", name), set(names("keep", keep))
+    records = listed("records", records)
+    for key, count in Counter(record.id for record in records if record.id).items():
+        if count > 1:
+            raise InputError(f"The id {key!r} is given {count} times.")
+    chunks: dict[str, list[Record]] = {}
+    contents: dict[str, list[str]] = {}
+    for row, (record, fields) in enumerate(zip(records, check_records(records), strict=True)):
+        vector = NO_VECTOR if record.vector is None else as_floats(record.vector, f"Row {row}")
+        if record.source is None:
+            raise InputError(f'Row {row} has no source. For a Document, set metadata["source"].')
+        if record.text is None and not vector.size:
+            raise InputError(f"Row {row} has neither a text nor a vector.")
+        chunks.setdefault(record.source, []).append(replace(record, vector=vector))
+        contents.setdefault(record.source, []).append(digest(tuple(fields), vector.tobytes()))
+    sources = [Source(key, digest(contents[key]), chunks[key].copy) for key in chunks]
+    run = Sync(collection, owner, dry_run=dry_run, payloads=any(r.payload for r in records))
+    return run.run(sources, embedder, kept.__contains__)
+
+
+def sync_documents(
+    store: "langchain.HEIVectorStore",
+    documents: "Iterable[Document]",
+    *,
+    name: str,
+    keep: Iterable[str] = (),
+    dry_run: bool = False,
+) -> SyncReport:
+    """`sync` for LangChain's documents, already split, each with a `metadata["source"]`."""
+    from hei_store.adapters.langchain import embedder_of, records_of
+
+    if store.embeddings is None:
+        raise InputError("The store needs an embedding model to sync documents.")
+    documents = listed("documents", documents)
+    records = [
+        replace(record, id="") if document.id is None else record
+        for record, document in zip(records_of(documents), documents, strict=True)
+    ]
+    embedder = embedder_of(store.embeddings)
+    return sync(store.collection, records, embedder, name=name, keep=keep, dry_run=dry_run)
+
+
+def sync_nodes(
+    store: "llama_index.HEIVectorStore",
+    nodes: "Iterable[BaseNode]",
+    embed_model: "BaseEmbedding",
+    *,
+    name: str,
+    keep: Iterable[str] = (),
+    dry_run: bool = False,
+) -> SyncReport:
+    """`sync` for LlamaIndex's nodes. A source is a `ref_doc_id`, or an unsplit node's own id.
+
+    Nodes that differ only in their random ids count as updated, but are not embedded again.
+    """
+    from hei_store.adapters.llama_index import embedder_of, records_of
+    from hei_store.adapters.llama_index.nodes import document_of
+
+    records = [replace(record, source=document_of(record)) for record in records_of(nodes)]
+    embedder = replace(
+        embedder_of(embed_model), embed_passages=embed_model.get_text_embedding_batch
+    )
+    return sync(store.client, records, embedder, name=name, keep=keep, dry_run=dry_run)

@@ -1,0 +1,170 @@
+"""Keeping a collection in step with a folder of documents."""
+
+import hashlib
+import os
+from collections.abc import Iterable, Iterator
+from fnmatch import fnmatch
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from hei_store.collection import Collection
+from hei_store.errors import InputError, MissingExtraError, NotFoundError
+from hei_store.ingest.engine import (
+    LEDGER,
+    OnProgress,
+    Source,
+    Sync,
+    SyncReport,
+    UnreadableError,
+    digest,
+)
+from hei_store.ingest.readers import READERS, check_encoding
+from hei_store.ingest.splitting import Splitter
+from hei_store.ingest.vectors import NO_VECTOR
+from hei_store.local_model import LocalModel
+from hei_store.records import Record, listed
+
+_OWNER = "folder:"  # followed by the folder's absolute path
+
+
+def sync_folder(
+    collection: Collection,
+    folder: str | os.PathLike[str],
+    model: LocalModel,
+    *,
+    exclude: Iterable[str] = (),
+    chunk_tokens: int | None = None,
+    encoding: str | None = None,
+    dry_run: bool = False,
+    on_progress: OnProgress | None = None,
+) -> SyncReport:
+    """Make the collection hold the folder's Markdown, text, reStructuredText, HTML and PDF files.
+
+    Files are compared by content, and the model is loaded only if one has changed. A file or
+    subfolder that cannot be read is listed in the report's `failed`, and keeps its stored chunks.
+    Hidden names are left out, as are names and relative paths that match a pattern in `exclude`.
+    `encoding` applies to text that is not Unicode. A missing folder is a `NotFoundError`.
+    """
+    root = existing_folder(folder)
+    check_encoding(encoding)
+    splitter = Splitter(model, chunk_tokens)
+    sync = Sync(collection, _OWNER + _name(root), dry_run=dry_run)
+    report, sources = sync.report, []
+    for path in _files(root, listed("exclude", exclude), report):
+        try:
+            with path.open("rb") as file:
+                content = hashlib.file_digest(file, "sha256").hexdigest()
+        except OSError as error:
+            report.failed[_name(path)] = f"{error.strerror}."
+            continue
+        load = partial(_chunks, root, path, content, splitter, encoding)
+        sources.append(Source(_name(path), digest(content, splitter.version, encoding), load))
+    _check_no_overlap(collection, root, sources)
+
+    def unread(source: str) -> bool:
+        return any(str(place) in report.failed for place in (source, *Path(source).parents))
+
+    return sync.run(sources, model.embedder, unread, on_progress)
+
+
+def forget_folder(
+    collection: Collection, folder: str | os.PathLike[str], *, dry_run: bool = False
+) -> SyncReport:
+    """Remove what `sync_folder` added from a folder, whether or not it still exists."""
+    name, known = _name(Path(folder).expanduser().resolve()), synced_folders(collection)
+    if name not in known:
+        raise NotFoundError(f"{name} is not indexed here. These are: {', '.join(known) or 'none'}.")
+    return Sync(collection, _OWNER + name, dry_run=dry_run).remove_all()
+
+
+def synced_folders(collection: Collection) -> list[str]:
+    prefix = LEDGER + _OWNER
+    return [
+        name.removeprefix(prefix) for name in collection.namespaces() if name.startswith(prefix)
+    ]
+
+
+def existing_folder(folder: str | os.PathLike[str]) -> Path:
+    root = Path(folder).expanduser().resolve()
+    if root.is_file():
+        raise InputError(f"{os.fspath(folder)} is a file. Give the folder that holds it.")
+    if not root.is_dir():
+        raise NotFoundError(f"There is no folder {os.fspath(folder)}. Nothing was changed.")
+    return root
+
+
+def _name(path: str | Path) -> str:
+    """A path as text that can be stored, even if its bytes are not UTF-8."""
+    return os.fsencode(path).decode(errors="backslashreplace")
+
+
+def _files(root: Path, exclude: list[str], report: SyncReport) -> Iterator[Path]:
+    """The files that have a reader. The others, and what cannot be listed, go in the report."""
+
+    def wanted(path: Path) -> bool:
+        return not path.name.startswith(".") and not any(
+            fnmatch(name, pattern.rstrip("/"))
+            for pattern in exclude
+            for name in (path.name, path.relative_to(root).as_posix())
+        )
+
+    pending = [root]
+    while pending:
+        folder = pending.pop()
+        try:
+            paths = sorted(filter(wanted, folder.iterdir()), key=str)
+        except OSError as error:
+            report.failed[_name(folder)] = f"{error.strerror}."
+            continue
+        for path in paths:
+            readable = path.suffix.lower() in READERS
+            try:
+                if readable and path.is_file():
+                    yield path
+                elif path.is_dir() and not path.is_symlink():  # links to folders can form loops
+                    pending.append(path)
+                elif readable and not path.exists():
+                    report.failed[_name(path)] = "It is a link to a file that is missing."
+                else:
+                    report.skipped.append(_name(path))
+            except OSError as error:
+                report.failed[_name(path)] = f"{error.strerror}."
+
+
+def _check_no_overlap(collection: Collection, root: Path, sources: list[Source]) -> None:
+    """Two syncs would each keep a copy of a shared file, and searches would find both."""
+    here = Path(_name(root))
+    for other in map(Path, synced_folders(collection)):
+        if other != here and (other.is_relative_to(here) or here.is_relative_to(other)):
+            theirs = collection.sources(_OWNER + str(other))
+            for shared in (source.name for source in sources if source.name in theirs):
+                raise InputError(
+                    f"{shared} is already indexed as part of {other}. Index that folder again,"
+                    " or first remove it with hei forget."
+                )
+
+
+def _chunks(
+    root: Path, path: Path, content: str, splitter: Splitter, encoding: str | None
+) -> list[Record]:
+    try:
+        data = path.read_bytes()
+        parts = READERS[path.suffix.lower()](data, encoding)
+    except (MissingExtraError, UnreadableError):
+        raise
+    except Exception as error:  # a parser can fail on a damaged file in any way at all
+        raise UnreadableError(str(error) or type(error).__name__) from error
+    if hashlib.sha256(data).hexdigest() != content:
+        raise UnreadableError("It changed while the folder was being indexed. Index it again.")
+    names = {"source": _name(path), "path": _name(path.relative_to(root).as_posix())}
+    records = []
+    for part in parts:
+        line, counted = 1, 0
+        for offset, chunk in splitter.split(part.text, part.markdown):
+            line, counted = line + part.text.count("\n", counted, offset), offset
+            place: dict[str, Any] = {"line": line} if part.verbatim else {}
+            if part.page is not None:
+                place["page"] = part.page
+            records.append(Record("", NO_VECTOR, chunk, names | place))
+    return records

@@ -1,0 +1,104 @@
+"""A file's bytes as text, for each kind of file that can be indexed."""
+
+import re
+from collections.abc import Callable
+from contextlib import closing
+from typing import NamedTuple, TypeAlias
+
+import webencodings
+
+from hei_store.errors import InputError, needs_extra
+from hei_store.ingest.engine import UnreadableError
+
+
+class Part(NamedTuple):
+    """A run of text that no chunk crosses."""
+
+    text: str
+    markdown: bool = False
+    page: int | None = None
+    verbatim: bool = False  # whether its lines are those of the file
+
+
+Reader: TypeAlias = Callable[[bytes, str | None], list[Part]]  # given bytes, and a legacy encoding
+
+
+def check_encoding(name: str | None) -> None:
+    if name is not None and webencodings.lookup(name) is None:
+        raise InputError(f"Unknown encoding {name!r}. Use a name like windows-1252 or shift_jis.")
+
+
+def decoded(data: bytes, legacy: str | None = None) -> str:
+    """By the byte-order mark, or as UTF-8, or in the encoding that was named. Never by a guess."""
+    try:
+        text, _ = webencodings.decode(data, "utf-8", errors="strict")
+    except UnicodeDecodeError as error:
+        if legacy is None or webencodings.lookup(legacy) is None:
+            line = error.object.count(b"\n", 0, error.start) + 1
+            raise UnreadableError(
+                f"Line {line} is not valid {error.encoding.upper()}. Save the file as UTF-8, or"
+                " name its encoding, as in --encoding windows-1252."
+            ) from error
+        text, _ = webencodings.decode(data, legacy, errors="strict")
+    if "\0" in text:
+        raise UnreadableError(
+            "It is binary, or UTF-16 without a byte-order mark. Save the file as UTF-8."
+        )
+    return re.sub(r"\r\r\n|\r\n?", "\n", text)
+
+
+def _read_text(data: bytes, legacy: str | None) -> list[Part]:
+    return [Part(decoded(data, legacy), verbatim=True)]
+
+
+def _read_markdown(data: bytes, legacy: str | None) -> list[Part]:
+    return [Part(decoded(data, legacy), markdown=True, verbatim=True)]
+
+
+def _read_html(data: bytes, legacy: str | None) -> list[Part]:
+    with needs_extra("index"):
+        from bs4 import BeautifulSoup
+        from bs4.dammit import EncodingDetector
+        from markdownify import MarkdownConverter
+
+    declared = EncodingDetector.find_declared_encoding(data, is_html=True)
+    page = BeautifulSoup(
+        decoded(data, legacy if declared == "utf-8" else declared or legacy), "lxml"
+    )
+    for unseen in page(["script", "style", "template", "nav"]):
+        unseen.extract()
+    for title in page("title"):
+        title.name = "p"
+    converter = MarkdownConverter(
+        heading_style="atx", strip=["a", "img"], escape_asterisks=False, escape_underscores=False
+    )
+    return [Part(converter.convert_soup(page).strip(), markdown=True)]
+
+
+def _read_pdf(data: bytes, legacy: str | None) -> list[Part]:
+    with needs_extra("index"):
+        from pypdfium2 import PdfDocument
+
+    with closing(PdfDocument(data)) as document:
+        texts = [page.get_textpage().get_text_bounded() for page in document]
+    if not any(text.strip() for text in texts):
+        raise UnreadableError("It holds no text. If it is a scan, run OCR on it first.")
+    # PDFium marks with \x02 the place where a word was hyphenated at the end of a line.
+    return [
+        Part(text.replace("\r\n", "\n").replace("\x02", ""), page=number)
+        for number, text in enumerate(texts, 1)
+    ]
+
+
+READERS: dict[str, Reader] = {
+    ".htm": _read_html,
+    ".html": _read_html,
+    ".markdown": _read_markdown,
+    ".md": _read_markdown,
+    ".mdx": _read_markdown,
+    ".pdf": _read_pdf,
+    ".rst": _read_text,
+    ".text": _read_text,
+    ".txt": _read_text,
+    ".xhtml": _read_html,
+}

@@ -1,0 +1,94 @@
+"""Moving a collection to another model, beside the old one, which stays in use until the end."""
+
+from dataclasses import dataclass, replace
+
+from hei_store.collection import Collection
+from hei_store.errors import InputError, MismatchError
+from hei_store.ingest.engine import OnProgress
+from hei_store.ingest.vectors import BATCH, embed, passage_of
+from hei_store.model import Embedder
+from hei_store.records import Record, check_records
+from hei_store.transfer.loading import PathLike, pages
+
+STAGING = " (re-embedding)"  # ends the name of the new collection until it is complete
+
+
+@dataclass(frozen=True)
+class ReembedReport:
+    collection: str
+    model: str
+    rows: int
+    embedded: int  # by this run
+
+    def __str__(self) -> str:
+        return (
+            f"{self.collection!r} now holds {self.rows:,} rows from {self.model}."
+            f" This run embedded {self.embedded:,}."
+        )
+
+
+def reembed(
+    path: PathLike,
+    embedder: Embedder,
+    name: str = "default",
+    *,
+    on_progress: OnProgress | None = None,
+) -> ReembedReport:
+    """Embed every record again, into a new collection that then takes the old one's name.
+
+    Others may read and write the old one meanwhile: the name moves only once the new one has caught
+    up, and they must then reopen it. Call this again after an interruption, and finished rows are
+    kept. A record with no text is an `InputError`, raised before anything is embedded.
+    """
+    with Collection(path, name, create=False) as old:
+        for record in old.records():
+            _passage(record)
+        embedder.fingerprint  # noqa: B018  a model that cannot load should fail before any change
+        with _staging(path, old, embedder) as new:
+            embedded = 0
+            while True:
+                version = old.info().version
+                with new.bulk():
+                    embedded += _catch_up(new, old, embedder, on_progress)
+                if new.supersede(name, version):
+                    return ReembedReport(name, embedder.name, new.count(), embedded)
+
+
+def _staging(path: PathLike, old: Collection, embedder: Embedder) -> Collection:
+    name = old.name + STAGING
+    try:
+        return Collection(path, name, config=old.config, embedder=embedder)
+    except MismatchError:  # left by an abandoned move to some other model
+        Collection(path, name).drop()
+        return Collection(path, name, config=old.config, embedder=embedder)
+
+
+def _catch_up(new: Collection, old: Collection, embedder: Embedder, tell: OnProgress | None) -> int:
+    """Make `new` hold the records of `old`. Return how many texts that took embedding."""
+    seen, embedded, total = set[str](), 0, old.count()
+    for page in pages(old.records(), BATCH):
+        staged = new.get([record.id for record in page])
+        done = set(check_records(staged))  # as stored, since in Python 1 == True and NaN != NaN
+        stale = [
+            r for r, fields in zip(page, check_records(page), strict=True) if fields not in done
+        ]
+        if stale:
+            vectors = {_passage(record): record.vector for record in staged}
+            passages = [_passage(record) for record in stale]
+            fresh = embed(embedder, [passage for passage in passages if passage not in vectors])
+            vectors |= fresh
+            new.put(replace(r, vector=vectors[p]) for r, p in zip(stale, passages, strict=True))
+            embedded += len(fresh)
+        seen.update(record.id for record in page)
+        if tell:
+            tell(len(seen), total)
+    if new.count() > len(seen):
+        new.delete([record.id for record in new.records() if record.id not in seen])
+    return embedded
+
+
+def _passage(record: Record) -> str:
+    passage = None if record.text is None else passage_of(record)
+    if passage is None:
+        raise InputError(f"Record {record.id!r} has no text to embed. Give it one, or delete it.")
+    return passage

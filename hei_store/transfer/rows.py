@@ -1,0 +1,114 @@
+"""Records and manifests as the plain values that Parquet and JSON Lines hold."""
+
+import json
+from typing import Any
+
+import numpy as np
+
+from hei_store import metadata
+from hei_store.core.config import HEIConfig
+from hei_store.core.vectors import as_floats
+from hei_store.errors import InputError, StorageError
+from hei_store.model import Fingerprint
+from hei_store.records import Record
+from hei_store.storage.entries import Entry
+from hei_store.transfer.loading import Manifest
+
+MARK = "hei_store"  # the key under which a file holds its header
+VERSION = 1
+_NAMES = {  # ours first, then those that other tools write
+    "id": ("id",),
+    "vector": ("vector", "embedding"),
+    "text": ("text", "page_content", "document"),
+    "metadata": ("metadata",),
+}
+_OWN = "source", "position", "owner", "payload"
+
+
+def header_of(manifest: Manifest) -> dict[str, Any]:
+    return {
+        "version": VERSION,
+        "name": manifest.name,
+        "count": manifest.count,
+        "config": manifest.config and manifest.config.to_dict(),
+        "model": manifest.model and manifest.model.dumps(),
+        "entries": manifest.entries,
+    }
+
+
+def manifest_of(header: Any) -> Manifest:
+    try:
+        if header["version"] > VERSION:
+            raise InputError("A newer hei_store wrote it. Upgrade hei_store.")
+        entries = header.get("entries") or {}
+        return Manifest(
+            header["name"],
+            header.get("count"),
+            HEIConfig.from_dict(header["config"]),
+            Fingerprint.loads(header["model"]) if header.get("model") else None,
+            {name: [Entry(*entry) for entry in listed] for name, listed in entries.items()},
+        )
+    except InputError:
+        raise
+    except (AttributeError, LookupError, TypeError, ValueError) as error:
+        raise InputError(f"The header is damaged: {error!r}.") from error
+
+
+def row_of(record: Record) -> dict[str, Any]:
+    """With the metadata as JSON text, and the vector still an array."""
+    own = {name: getattr(record, name) for name in _OWN}
+    encoded = metadata.dumps(record.metadata)
+    return {
+        "id": record.id,
+        "text": record.text,
+        "metadata": encoded,
+        **own,
+        "vector": record.vector,
+    }
+
+
+def record_of(row: Any, is_ours: bool) -> Record:
+    """In another tool's row, any column that a record has no place for joins the metadata."""
+    if not isinstance(row, dict):
+        raise InputError(f"It must be an object with an id and a vector, not {type(row).__name__}.")
+    rest = dict(row)
+    found = {
+        field: next((rest.pop(name) for name in names if name in rest), None)
+        for field, names in _NAMES.items()
+    }
+    for field in ("id", "vector"):
+        if found[field] is None:
+            wanted = " or ".join(map(repr, _NAMES[field]))
+            raise InputError(f"It has no {wanted}. Its keys are: {', '.join(row) or 'none'}.")
+    own = {name: rest.pop(name, None) for name in _OWN} if is_ours else {}
+    values = _metadata_of(found["metadata"])
+    for key in rest.keys() & values.keys():
+        if rest[key] != values[key]:
+            raise InputError(f"{key!r} is both a column and a different key of the metadata.")
+    values |= rest
+    if not is_ours:
+        own["source"] = source_in(values)
+    key = str(found["id"]) if type(found["id"]) is int else found["id"]
+    vector = found["vector"]
+    if not isinstance(vector, list | np.ndarray):
+        raise InputError(f"The vector must be a list of numbers, not {type(vector).__name__}.")
+    return Record(key, as_floats(vector, "The vector"), found["text"], values, **own)
+
+
+def source_in(values: dict[str, Any]) -> str | None:
+    """The source of a record that came with none, by LangChain's convention."""
+    from hei_store.adapters.langchain.documents import source_of
+
+    return source_of(values)
+
+
+def _metadata_of(value: Any) -> dict[str, Any]:
+    if isinstance(value, str):
+        try:
+            json.loads(value)  # the store's own reader would let text after the object pass
+            return metadata.loads(value)
+        except (StorageError, ValueError):
+            raise InputError("The metadata is not a JSON object.") from None
+    if not isinstance(value, dict | None):
+        raise InputError(f"The metadata must be an object, not {type(value).__name__}.")
+    return dict(value or {})
