@@ -59,9 +59,11 @@ def results(replies: Sequence[Any], label: str) -> list[Any]:
 def packed(work: Callable[..., Any], *arguments: Any) -> bytes:
     """A call, serialised once however many shards it goes to."""
     try:
-        return cloudpickle.dumps((work, arguments))  # type: ignore[no-any-return]
+        return bytes(cloudpickle.dumps((work, arguments)))  # type: ignore[no-untyped-call]
     except (TypeError, pickle.PicklingError) as error:
-        raise InputError(f"The call cannot go to the shards: {error}. Use a dict filter.") from error
+        raise InputError(
+            f"The call cannot go to the shards: {error}. Use a dict filter."
+        ) from error
 
 
 def opened(call: bytes) -> tuple[Callable[..., Any], tuple[Any, ...]]:

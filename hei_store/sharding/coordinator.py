@@ -19,11 +19,12 @@ from hei_store.sharding.shards import Shards, stop_shards
 from hei_store.storage.catalog import Header
 
 T = TypeVar("T")
+SUFFIX = "/coordinator"  # after the folder, in the actor's name
 
 
 class Coordinator:
-    def __init__(self, folder: str) -> None:
-        self._folder = folder
+    def __init__(self, name: str) -> None:
+        self._folder = name.removesuffix(SUFFIX)
         self._found: Shards | None = None  # None until the shards are found and settled
         self._term = ""
         self._existed = self._stopped = False
@@ -203,8 +204,12 @@ class Coordinator:
         shards, target = self.shards(), Folder(path)
         if target.names:
             raise InputError(f"{path} already holds shards. Back up to a new path.")
-        self._all(shards, Part.back_up_into, path)
-        target.mark(shards.layout, shards.nodes)
+        try:
+            self._all(shards, Part.back_up_into, path)
+            target.mark(shards.layout, shards.nodes)
+        except StorageError:
+            Folder(path).sweep(Layout.first())
+            raise
 
     def drop(self) -> None:
         """The marker of no shards stays, so that files on a node that is down remain dropped."""

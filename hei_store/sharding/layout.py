@@ -88,14 +88,15 @@ class Folder:
                 )
             if len(set(inodes.values())) > 1:
                 raise StorageError(
-                    f"Several nodes have their own copy of {self.path}/{name}. Keep only the latest."
+                    f"Nodes have separate copies of {self.path}/{name}. Keep only the latest."
                 )
             nodes = [node for node in self.workers if node in inodes] or list(inodes)
             chosen.append(nodes[index % len(nodes)])
         return chosen
 
     def mark(self, layout: Layout, nodes: Iterable[str]) -> None:
-        self._on([n for n in set(nodes) if layout.marker not in self._listings[n]], _mark, layout)
+        lacking = {node for node in nodes if layout.marker not in self._listings.get(node, ())}
+        self._on(list(lacking), _mark, layout)
 
     def sweep(self, layout: Layout) -> None:
         """Remove what earlier layouts, and unfinished later ones, have left."""

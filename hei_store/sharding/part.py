@@ -1,6 +1,8 @@
 """One shard's share of each job: an ordinary collection, with the steps that others join up."""
 
-from collections.abc import Callable, Sequence
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from sqlite3 import Connection
@@ -13,7 +15,7 @@ from hei_store.core.bm25 import Statistics
 from hei_store.core.config import HEIConfig
 from hei_store.filters import And, Attribute, Condition, Filter
 from hei_store.indexing import stored
-from hei_store.indexing.reader import Reader
+from hei_store.indexing.reader import Found, Reader
 from hei_store.records import Fields, Record
 from hei_store.retrieval.ranking import Rankings, rank
 from hei_store.retrieval.request import Request
@@ -38,17 +40,26 @@ class Belongings(NamedTuple):
 
 
 class Part(Collection):
-    """Its writes leave indexing to `tend`, so that no other write has to wait for that."""
-
     def __init__(self, path: str, config: HEIConfig | None = None) -> None:
         """Only a `config` lets it create the file."""
         super().__init__(path, Path(path).parent.name, config=config, create=config is not None)
+        self._deferring: int | None = None  # a thread
+
+    @contextmanager
+    def deferring(self) -> Iterator[None]:
+        """Leave this thread's indexing to `tend`, so that no other write has to wait for it."""
+        self._deferring = threading.get_ident()
+        try:
+            yield
+        finally:
+            self._deferring = None
 
     def _tend(self, header: Header) -> None:
-        pass
+        if self._deferring != threading.get_ident():
+            super()._tend(header)
 
     def tend(self) -> None:
-        super()._tend(self.header())
+        self._tend(self.header())
 
     def header(self) -> Header:
         return self._replica.latest_header()
@@ -79,7 +90,8 @@ class Part(Collection):
             allowed = self._vetted(reader, request).allowed(request.filter)
             rankings, reach = rank(reader, request, allowed, known), request.window
             widened = [*rankings.dense, *rankings.keyword] if reach else []
-            return Ranked(rankings, {f.row[1]: reader.window(f, reach, allowed) for f in widened})
+            windows = {found.row[1]: reader.window(found, reach, allowed) for found in widened}
+            return Ranked(Rankings(*(list(map(_light, side)) for side in rankings)), windows)
 
         return self._read(answer)
 
@@ -154,6 +166,11 @@ class Part(Collection):
     def back_up_into(self, folder: str) -> None:
         assert self.path is not None
         self.backup(Path(folder, self.path.name))
+
+
+def _light(found: Found) -> Found:
+    """Without the row's second copy of the vector."""
+    return found._replace(row=(*found.row[:-1], b""))
 
 
 def for_shards(request: Request) -> Request:

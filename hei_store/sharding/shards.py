@@ -58,8 +58,10 @@ class _Shard:
 
     def write(self, term: str, call: bytes) -> bytes:
         with self._writing:
-            self._check(self._state.term == term)
-            return calls.run_packed(call, self._part)
+            self._check(self._state.term == term and self._part is not None)
+            assert self._part is not None
+            with self._part.deferring():
+                return calls.run_packed(call, self._part)
 
     def read(self, call: bytes) -> tuple[str | None, bytes]:
         state = self._state

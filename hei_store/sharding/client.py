@@ -1,0 +1,228 @@
+"""One client's handle on a sharded collection: opening it, and reaching its actors."""
+
+import logging
+import os
+import re
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
+from math import inf
+from pathlib import Path
+from typing import Any, TypeVar
+
+import ray
+
+from hei_store.collection import Collection
+from hei_store.contract import Contract, asked_for
+from hei_store.core.config import DEFAULT_RECALL, HEIConfig, Metric, recall_target, whole_number
+from hei_store.errors import InputError, NotFoundError, StorageError
+from hei_store.model import Embedder, Fingerprint
+from hei_store.overview import CollectionInfo
+from hei_store.records import checked_text, names
+from hei_store.sharding import calls
+from hei_store.sharding.coordinator import SUFFIX, Coordinator
+from hei_store.sharding.part import Part
+from hei_store.storage.catalog import Header
+from hei_store.storage.entries import Entries, Entry
+
+T = TypeVar("T")
+_RemoteCoordinator = ray.remote(Coordinator)
+
+
+class Client(Collection):
+    """It has no file of its own. Of `Collection` it keeps the interface and the checks."""
+
+    def __init__(
+        self,
+        path: str | os.PathLike[str] | None = None,
+        name: str = "default",
+        *,
+        shards: int | None = None,
+        metric: Metric | None = None,
+        config: HEIConfig | None = None,
+        recall: float = DEFAULT_RECALL,
+        embedder: Embedder | None = None,
+        read_only: bool = False,
+        create: bool = True,
+    ) -> None:
+        self.name, self.recall = _checked_name(name), recall_target(recall)
+        count = None if shards is None else whole_number("shards", shards)
+        wanted = asked_for(config, metric, HEIConfig())
+        if not ray.is_initialized():
+            raise InputError("A ShardedCollection runs on Ray. Call ray.init() first.")
+        self._folder = _running_folder(name) if path is None else folder_of(path, name)
+        self._read_only, self._closed, self._loads = read_only, False, []
+        self._has_model = embedder is not None
+        self._coordinator = calls.named(
+            _RemoteCoordinator,
+            self._folder + SUFFIX,
+            num_cpus=0,
+            max_task_retries=calls.RETRIES,
+        )
+        try:
+            creating = wanted if create and not read_only else None
+            self._shards, self._header = self._ask(Coordinator.open, count, creating)
+        except NotFoundError:
+            ray.kill(self._coordinator)
+            raise
+        self.config = self._header.parsed_config()
+        self._contract = Contract(f"Collection {self._folder}", self.config, embedder)
+        self._contract.check_config(asked_for(config, metric, self.config))
+        self._contract.check_model(self._header)
+
+    # Reaching the shards
+
+    def _check_open(self, writing: bool = False) -> None:
+        if self._closed:
+            raise StorageError(f"{self._folder} is closed.")
+        if writing and self._read_only:
+            raise StorageError(f"{self._folder} is open read-only.")
+
+    def _ask(self, work: Callable[..., T], *arguments: Any) -> T:
+        self._check_open()
+        reply = self._coordinator.run.remote(calls.packed(work, *arguments))
+        answer: T = calls.results([reply], f"The coordinator of {self._folder}")[0]
+        return answer
+
+    def _change(self, work: Callable[..., T], *arguments: Any) -> T:
+        self._check_open(writing=True)
+        return self._ask(work, *arguments)
+
+    def _gather(self, work: Callable[..., T], *arguments: Any, first_only: bool = False) -> list[T]:
+        """Each shard's answer. If they are restarting or moving rows, the coordinator asks them."""
+        self._check_open()
+        call = calls.packed(work, *arguments)
+        try:
+            return self._shards.read(call, first_only)
+        except StorageError:
+            pass
+        self._shards, answers = self._ask(Coordinator.read, call, first_only)
+        return answers
+
+    def _maintain(self, work: Callable[..., T], *arguments: Any) -> list[T]:
+        self._gather(Part.header)  # which brings back any shard that has restarted
+        return self._shards.maintain(work, *arguments)
+
+    def _index(self) -> None:
+        if self._loads or self._read_only:
+            return
+        try:
+            try:
+                self._shards.maintain(Part.tend)
+            except StorageError:
+                self._maintain(Part.tend)
+        except StorageError as error:  # the write has committed, so it must not look failed
+            logging.getLogger("hei_store").warning("The index was not updated: %s", error)
+
+    def _is_pinned(self) -> bool:
+        """A dimension and a model never change once they are recorded."""
+        header = self._header
+        return header.dimension is not None and (header.model is not None or not self._has_model)
+
+    # The handle
+
+    @property
+    def path(self) -> Path:
+        return Path(self._folder).parent
+
+    @property
+    def shards(self) -> int:
+        return len(self._gather(Part.header))
+
+    def info(self) -> CollectionInfo:
+        parts = self._gather(Part.info)
+        totals: dict[str, Any] = {
+            field: sum(getattr(part, field) for part in parts)
+            for field in ("count", "version", "unsealed", "deleted")
+        }
+        return replace(parts[0], **totals)
+
+    def use_model(self, embedder: Embedder) -> None:
+        contract = self._contract.for_model(embedder)
+        contract.check_model(self._latest_header())
+        self._contract, self._has_model = contract, True
+
+    def _latest_header(self) -> Header:
+        (self._header,) = self._gather(Part.header, first_only=True)
+        return self._header
+
+    def entries(self, namespace: str) -> Entries:
+        return _FirstShardEntries(self, checked_text("The namespace", namespace))
+
+    def namespaces(self) -> list[str]:
+        return self._gather(Part.namespaces, first_only=True)[0]
+
+    def fingerprint(self) -> Fingerprint | None:
+        return self._gather(Part.fingerprint, first_only=True)[0]
+
+    def close(self) -> None:
+        """Give up this handle. The collection keeps running for other clients."""
+        self._closed = True
+
+    def stop(self) -> None:
+        """Close the files and end the actors, for every client. Opening starts them again."""
+        self._change(Coordinator.stop)
+        self._end()
+
+    def _end(self) -> None:
+        ray.kill(self._coordinator)
+        self.close()
+
+    def __repr__(self) -> str:
+        return f"ShardedCollection({str(self.path)!r}, name={self.name!r})"
+
+
+class _FirstShardEntries(Entries):
+    def __init__(self, collection: Client, namespace: str) -> None:
+        self._collection, self._namespace = collection, namespace
+
+    def _read(self, work: Callable[..., T], *arguments: Any) -> T:
+        asked = self._namespace, work, *arguments
+        answer: T = self._collection._gather(Part.in_entries, *asked, first_only=True)[0]
+        return answer
+
+    def _write(self, work: Callable[..., T], *arguments: Any) -> T:
+        asked = self._namespace, work, *arguments
+        answer: T = self._collection._change(Coordinator.on_first, Part.in_entries, *asked)
+        return answer
+
+    def put(self, entries: Iterable[Entry]) -> None:
+        self._write(Entries.put, list(entries))
+
+    def get(self, keys: Sequence[str]) -> dict[str, Entry]:
+        return self._read(Entries.get, names("keys", keys))
+
+    def find(
+        self,
+        labels: Sequence[str] | None = None,
+        after: float = -inf,
+        before: float = inf,
+        limit: int | None = None,
+    ) -> list[Entry]:
+        return self._read(Entries.find, labels, after, before, limit)
+
+    def delete(self, keys: Sequence[str]) -> int:
+        return self._write(Entries.delete, names("keys", keys))
+
+
+def _checked_name(name: str) -> str:
+    if not re.fullmatch(r"\w[\w.-]*", checked_text("A collection's name", name, 60)):
+        raise InputError(f"{name!r} cannot name a folder. Use letters, digits, '_', '.' and '-'.")
+    return name
+
+
+def folder_of(path: str | os.PathLike[str], name: str) -> str:
+    """A leading `~` is left for each node to expand."""
+    if not isinstance(path, str | os.PathLike) or "\0" in str(path) or path == ":memory:":
+        raise InputError(f"A sharded collection's path must name a folder, not {path!r}.")
+    folder = Path(path)
+    return str((folder if str(folder).startswith("~") else folder.resolve()) / name)
+
+
+def _running_folder(name: str) -> str:
+    actors = (actor for actor in calls.running() if actor.endswith(f"/{name}{SUFFIX}"))
+    found = sorted(actor.removesuffix(SUFFIX) for actor in actors)
+    if not found:
+        raise NotFoundError(f"No collection named {name!r} is running. Give its folder as path.")
+    if len(found) > 1:
+        raise InputError(f"{' and '.join(found)} are all named {name!r}. Give the folder as path.")
+    return found[0]
