@@ -23,6 +23,7 @@ def main() -> None:
     for unknown in set(options.suites) - set(SUITES):
         parser.error(f"there is no suite {unknown!r}")
     os.environ["ANONYMIZED_TELEMETRY"] = "False"
+    os.environ["LANCEDB_LOG"] = "error"  # or it spends time on a warning for every query
     for suite in options.suites or SUITES:
         with tempfile.TemporaryDirectory(prefix="hei-bench-") as scratch:
             bench = Bench(

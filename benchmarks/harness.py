@@ -41,7 +41,7 @@ class Bench:
 
 def exact_top(vectors: np.ndarray, queries: np.ndarray, k: int = 10) -> np.ndarray:
     """Each query's true neighbours among unit vectors, in no order."""
-    blocks = np.array_split(queries, max(1, len(queries) // 100))
+    blocks, k = np.array_split(queries, max(1, len(queries) // 100)), min(k, len(vectors))
     return np.vstack([np.argpartition(block @ vectors.T, -k)[:, -k:] for block in blocks])
 
 

@@ -25,12 +25,12 @@ class Tunable(NamedTuple):
 
 
 def _ladder(low: int, high: int) -> list[int]:
-    return np.unique(np.geomspace(low, high, 28).astype(int)).tolist()
+    return np.unique(np.geomspace(low, high, 20).astype(int)).tolist()
 
 
 def build_hei(vectors: np.ndarray) -> Tunable:
     index = HEIIndex.build(vectors)
-    recalls = (1 - np.geomspace(0.4, 0.002, 28)).tolist()
+    recalls = (1 - np.geomspace(0.3, 0.002, 16)).tolist()
     return Tunable(recalls, lambda recall, k: lambda query: index.search(query, k, recall)[0])
 
 

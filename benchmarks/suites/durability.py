@@ -39,7 +39,7 @@ print(json.dumps([taken, resident() - before]))
 """
 
 
-def _load(docs: Collection, corpus: Corpus, batch: int | None = None, first: int = 0) -> float:
+def load(docs: Collection, corpus: Corpus, batch: int | None = None, first: int = 0) -> float:
     """Upsert the corpus with its texts and a little metadata. Return the seconds taken."""
     numbers = range(first, first + len(corpus.vectors))
     columns = [*map(str, numbers)], corpus.vectors, corpus.texts, [{"n": n} for n in numbers]
@@ -56,7 +56,7 @@ def _part(corpus: Corpus, rows: int) -> Corpus:
     return corpus._replace(vectors=corpus.vectors[:rows], texts=corpus.texts[:rows])
 
 
-def _open(path: Path, queries: np.ndarray, numba: str = "cold") -> tuple[float, int]:
+def reopen(path: Path, queries: np.ndarray, numba: str = "cold") -> tuple[float, int]:
     """Seconds to the first hit, and bytes of memory gained after searching; the best of three."""
     np.save(path.with_suffix(".npy"), queries)
     command = [sys.executable, "-c", _OPEN, path, path.with_suffix(".npy"), numba]
@@ -86,13 +86,13 @@ def _costs(bench: Bench, corpus: Corpus, spare: Corpus) -> Table:
     )
     table = Table(f"Writing and opening {rows:,} rows", ["Measure", "Result", "Target"])
     with Collection(bulk) as one, Collection(batched) as other:
-        at_once, in_batches = _load(one, corpus), _load(other, corpus, 100)
+        at_once, in_batches = load(one, corpus), load(other, corpus, 100)
     table.add("Bulk load, s", at_once, "")
     table.add("Load in batches of 100, s", in_batches, "")
     table.add("Batches against bulk", in_batches / at_once, "at most 3")
     table.add("File after the bulk load, bytes a row", bulk.stat().st_size // rows, "")
     table.add("File after the batches, bytes a row", batched.stat().st_size // rows, "")
-    (taken, cold), (_, warm) = (_open(bulk, corpus.queries, numba) for numba in ("cold", "warm"))
+    (taken, cold), (_, warm) = (reopen(bulk, corpus.queries, numba) for numba in ("cold", "warm"))
     table.add("Open to first hit, s", taken, "under 1")
     table.add("Memory beyond imports, bytes a row", cold // rows, "at most 650")
     table.add("The same without Numba's start-up", warm // rows, "")
@@ -125,7 +125,7 @@ def _churn(bench: Bench, dictionary: Corpus, qqp: Corpus) -> Table:
         table.add(step, docs.count(), *cells)
 
     with Collection(bench.scratch / "bulk.hei") as docs:
-        _load(docs, qqp, 100, first=len(dictionary.vectors))
+        load(docs, qqp, 100, first=len(dictionary.vectors))
         measure("qqp appended in batches of 100")
         half = rng.permutation(live)[: len(live) // 2]
         vectors[half] = vectors[np.roll(half, 1)]  # each takes another's, so the set stays real
@@ -151,8 +151,8 @@ def _growth(bench: Bench, dictionary: Corpus, qqp: Corpus) -> Table:
     for rows in (bench.rows(50_000), bench.rows(500_000)):
         path = bench.scratch / f"growth {rows}.hei"
         with Collection(path) as docs:
-            taken = _load(docs, _part(both, rows))
-        table.add(rows, taken, _open(path, both.queries, "warm")[1] / 1e6)
+            taken = load(docs, _part(both, rows))
+        table.add(rows, taken, reopen(path, both.queries, "warm")[1] / 1e6)
     table.add("Times", *(large / small for small, large in [*zip(*table.rows, strict=True)][1:]))
     return table
 

@@ -1,13 +1,14 @@
 """Filters beside Chroma, hybrid search beside LanceDB, and the cost of each search option."""
 
-import os
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
 import chromadb
+import lancedb
 import numpy as np
 import pyarrow as pa
+from lancedb.index import FTS, HnswSq
 from langchain_chroma import Chroma
 
 from benchmarks.harness import Bench, Corpus, Table, exact_top, recall, seconds, time_each
@@ -86,10 +87,6 @@ def _filters(corpus: Corpus, cases: dict[str, Case], ours: Any, chroma: Any) -> 
 
 def _hybrid(bench: Bench, corpus: Corpus, docs: Collection) -> Table:
     """LanceDB has both of its indexes, and returns ids and texts. Its fusion is by rank."""
-    os.environ["LANCEDB_LOG"] = "error"  # or it spends time on a warning for every query
-    import lancedb
-    from lancedb.index import FTS, HnswSq
-
     vectors = pa.FixedSizeListArray.from_arrays(corpus.vectors.ravel(), corpus.vectors.shape[1])
     data = pa.table({"id": np.arange(len(vectors)), "text": corpus.texts, "vector": vectors})
     lance = lancedb.connect(bench.scratch / "lance").create_table("docs", data)

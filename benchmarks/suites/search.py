@@ -12,7 +12,8 @@ from benchmarks.indexes import BUILDERS, OURS, Tunable, build_hei
 
 TARGETS = 0.95, 0.99
 ROUNDS = 3
-CORPORA = {"qqp": [], "dictionary": ["squad_questions"], "qqp_e5": []}  # and other queries to ask
+# Each corpus, and the other sets whose queries it is also asked. Nothing was tuned on the last.
+CORPORA = {"qqp": [], "dictionary": ["squad_questions"], "qqp_e5": [], "manuals": []}
 Curve = tuple[np.ndarray, np.ndarray]  # rising recalls, and mean microseconds a query
 
 
@@ -38,9 +39,7 @@ def _curves(
     settings = {name: _recalls(index, queries, truth) for name, index in indexes.items()}
     rounds = [
         {
-            name: [
-                time_each(index.searcher(s, 10), queries, 0.5).mean for s in settings[name].values()
-            ]
+            name: [time_each(index.searcher(s, 10), queries).mean for s in settings[name].values()]
             for name, index in indexes.items()
         }
         for _ in range(ROUNDS)
@@ -62,15 +61,16 @@ def _time_at(curve: Curve, target: float) -> float:
 
 
 def _plot(curves: dict[str, dict[str, Curve]], path: Path) -> None:
-    figure = Figure(figsize=(3.4 * len(curves), 3.4), layout="constrained")
-    panels = figure.subplots(1, len(curves), sharey=True)
+    rows = -(-len(curves) // 3)
+    figure = Figure(figsize=(10, 3.2 * rows), layout="constrained")
+    panels = [figure.add_subplot(rows, 3, n + 1) for n in range(len(curves))]
     for panel, (title, named) in zip(panels, curves.items(), strict=True):
         for name, (recalls, times) in named.items():
             panel.plot(recalls, 1e6 / times, label=name, linewidth=3 if name == OURS else 1.3)
         panel.set(title=title, xlabel="recall@10", xlim=(0.9, 1), yscale="log")
+        panel.set(ylabel="queries a second, one thread")
         panel.grid(alpha=0.3, which="both")
-    panels[0].set_ylabel("queries a second, one thread")
-    panels[0].legend(fontsize=8, loc="lower left")
+    figure.legend(*panels[0].get_legend_handles_labels(), loc="outside upper center", ncols=5)
     figure.savefig(path, dpi=90)
 
 
@@ -86,6 +86,8 @@ def run(bench: Bench) -> Iterator[Table]:
     default = Table("Default settings", ["Set", "Recall", "p50 / p95 / p99 ms"])
     curves = {}
     for name, others in CORPORA.items():
+        if not (bench.vectors / f"{name}.npy").exists():
+            continue
         corpus, indexes, seconds = bench.corpus(name), {}, {}
         build_hei(corpus.vectors[:20_000])  # compiling is timed on its own
         for peer, build in BUILDERS.items():
@@ -108,4 +110,5 @@ def run(bench: Bench) -> Iterator[Table]:
             default.add(title, f"{found:.4f}", timing.percentiles)
     if bench.plots:
         _plot(curves, bench.plots / "recall-speed.png")
+        _plot(dict([*curves.items()][:3]), bench.plots / "recall-speed-short.png")
     yield from (speed, builds, default)

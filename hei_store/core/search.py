@@ -174,12 +174,12 @@ def search(
     path, slack = (EXACT_SCAN, np.inf) if exact else (SKETCH_SCAN, plan.scan_slack)
     depth, probe_slack = settings_for(plan, k, matching / tables.live)
     run = _Run(tables, plan, query, space, funnel, allowed, matching, k, depth, probe_slack)
-    if plan.budget or (run.depth < np.inf and scan_cost > 2 * _START_COST):
-        if _probe(run, scan_cost):
-            path, slack, first = HYPEREDGES, run.slack, tables.sealed
-            for p in range(len(extra)):
-                funnel.slots[1, p] = extra[p]
-            narrowing.narrow(query, tables.codes, funnel, take_unseen(funnel, len(extra)), k, slack)
+    worth_probing = plan.budget or (depth < np.inf and scan_cost > 2 * _START_COST)
+    if worth_probing and _probe(run, scan_cost):
+        path, slack, first = HYPEREDGES, probe_slack, tables.sealed
+        for p in range(len(extra)):
+            funnel.slots[1, p] = extra[p]
+        narrowing.narrow(query, tables.codes, funnel, take_unseen(funnel, len(extra)), k, slack)
     while first < size:
         count, first = list_unseen(funnel, first, size)
         narrowing.narrow(query, tables.codes, funnel, count, k, slack)
