@@ -2,7 +2,7 @@
 
 from hei_store.analysis.diversity import Diagnosis, Diversity, diagnose
 from hei_store.analysis.labels import Labels, read_beir, read_pairs
-from hei_store.analysis.plots import plot_diversity, plot_recall, plot_recall
+from hei_store.analysis.plots import plot_diversity, plot_recall
 from hei_store.analysis.quality import IndexQuality, evaluate
 from hei_store.analysis.relevance import Relevance, Scores, evaluate_relevance, score_rankings
 
@@ -17,7 +17,6 @@ __all__ = [
     "evaluate",
     "evaluate_relevance",
     "plot_diversity",
-    "plot_recall",
     "plot_recall",
     "read_beir",
     "read_pairs",
