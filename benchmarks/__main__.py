@@ -19,6 +19,7 @@ def main() -> None:
     parser.add_argument("--data", type=Path, help="a folder of labelled sets, for relevance")
     parser.add_argument("--scale", type=float, default=1, help="use this share of each set's rows")
     parser.add_argument("--plots", type=Path, help="write plots to this folder")
+    parser.add_argument("--documents", type=Path, help="a folder of real documents, to index")
     options = parser.parse_args()
     for unknown in set(options.suites) - set(SUITES):
         parser.error(f"there is no suite {unknown!r}")
@@ -27,7 +28,12 @@ def main() -> None:
     for suite in options.suites or SUITES:
         with tempfile.TemporaryDirectory(prefix="hei-bench-") as scratch:
             bench = Bench(
-                options.vectors, options.data, Path(scratch), options.scale, options.plots
+                options.vectors,
+                options.data,
+                Path(scratch),
+                options.scale,
+                options.plots,
+                options.documents,
             )
             for table in import_module(f"benchmarks.suites.{suite}").run(bench):
                 print(table, end="\n\n", flush=True)

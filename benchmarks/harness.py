@@ -26,6 +26,7 @@ class Bench:
     scratch: Path  # emptied after each suite
     scale: float
     plots: Path | None
+    documents: Path | None = None  # a real folder to index
 
     def rows(self, count: int) -> int:
         return max(1, int(count * self.scale))

@@ -3,6 +3,7 @@
 import io
 import os
 import sys
+from collections.abc import Callable
 from typing import Annotated
 
 from typer import Exit, Option, Typer
@@ -16,7 +17,7 @@ _STORAGE_FAULT = 4
 
 app = Typer(name="hei", no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 
-for _panel, _commands in {
+_PANELS: dict[str, dict[str, Callable[..., None]]] = {
     "Everyday": {"index": indexing.index, "search": searching.search, "forget": indexing.forget},
     "Upkeep": {
         "info": upkeep.info,
@@ -26,7 +27,8 @@ for _panel, _commands in {
     },
     "Moving": {"export": moving.export, "import": moving.import_, "reembed": moving.reembed},
     "Measuring": {"eval": measuring.evaluate, "diagnose": measuring.diagnose},
-}.items():
+}
+for _panel, _commands in _PANELS.items():
     for _name, _command in _commands.items():
         app.command(_name, rich_help_panel=_panel)(_command)
 

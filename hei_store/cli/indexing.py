@@ -1,6 +1,7 @@
 """`hei index` and `hei forget`."""
 
 from collections import Counter
+from contextlib import ExitStack
 from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -12,7 +13,6 @@ from hei_store.cli.opening import existing, model_for, remember_prompts
 from hei_store.errors import NotFoundError
 
 if TYPE_CHECKING:
-    from hei_store.collection import Collection
     from hei_store.ingest import SyncReport
 
 
@@ -37,11 +37,23 @@ def index(
     as_json: options.Json = False,
 ) -> None:
     """Make the store match a folder. Run it again after any change: only new text is embedded."""
+    from hei_store.collection import Collection
     from hei_store.ingest.folder import existing_folder, sync_folder
+    from hei_store.ingest.readers import check_encoding
+    from hei_store.ingest.splitting import Splitter
 
-    existing_folder(folder)  # before a store is created for it
-    with _open(store, name, dry_run) as collection, output.bar("Indexing files") as on_progress:
+    existing_folder(folder)
+    check_encoding(encoding)
+    with ExitStack() as stack:
+        on_progress = stack.enter_context(output.bar("Indexing files"))
+        try:
+            collection = stack.enter_context(Collection(store, name, create=False))
+        except NotFoundError:
+            collection = stack.enter_context(Collection())  # stands in, in memory
         chosen = model_for(collection, model, query_prompt, passage_prompt, device)
+        if collection.path is None and not dry_run:
+            Splitter(chosen, chunk_tokens).check()  # so that a mistake leaves no empty store
+            collection = stack.enter_context(Collection(store, name))
         if query_prompt is not None or passage_prompt is not None:
             collection.use_model(chosen.embedder)
             if not dry_run:  # now, so that an interrupted run can resume without them
@@ -57,15 +69,6 @@ def index(
             on_progress=on_progress,
         )
     _show(report, dry_run, as_json)
-
-
-def _open(store: Path, name: str, dry_run: bool) -> "Collection":
-    from hei_store.collection import Collection
-
-    try:
-        return Collection(store, name, read_only=dry_run)
-    except NotFoundError:
-        return Collection()  # a dry run creates nothing, so an empty one stands in
 
 
 def forget(

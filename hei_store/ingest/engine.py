@@ -83,7 +83,7 @@ class Sync:
         keep: Callable[[str], bool] = lambda source: False,
         on_progress: OnProgress | None = None,
     ) -> SyncReport:
-        """Write what changed. Then remove the stored sources not listed, but for those to `keep`."""
+        """Write what changed, then remove the sources not listed, but for those to `keep`."""
         changed = []
         for source in sources:
             # The count notices rows that were deleted or taken over since the last run.

@@ -70,6 +70,10 @@ class Splitter:
         self._tokens = None if tokens is None else whole_number("chunk_tokens", tokens, least=16)
         self.version = RECIPE, model.name, model.passage_prompt, tokens
 
+    def check(self) -> None:
+        """Load the model now, and raise if it cannot take chunks of this size."""
+        _ = self._tools
+
     def split(self, text: str, markdown: bool = False) -> Iterator[tuple[int, str]]:
         """Each chunk's offset in the text, and the chunk. Only white space is left out."""
         capacity, splitters = self._tools

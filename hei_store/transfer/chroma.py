@@ -61,7 +61,8 @@ def _client(folder: PathLike) -> Iterator[Any]:
     if not (origin / _DATABASE).is_file():
         raise NotFoundError(f"{os.fspath(folder)} is not a Chroma folder: it has no {_DATABASE}.")
     with needs_extra("chroma"):
-        from chromadb import PersistentClient, Settings
+        from chromadb import PersistentClient
+        from chromadb.config import Settings
         from chromadb.errors import ChromaError
 
     with tempfile.TemporaryDirectory(prefix="hei-chroma-") as scratch:

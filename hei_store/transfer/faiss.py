@@ -20,7 +20,7 @@ def from_faiss(
 
     Nothing is embedded again, and all rows are written or none. The metric comes from the index,
     since `distance_strategy` is often set to one that the index does not use; a store that
-    normalises its vectors is cosine. An index that keeps only compressed vectors is an `InputError`.
+    normalises its vectors is cosine. An index of compressed vectors is an `InputError`.
     """
     from langchain_core.documents import Document
 

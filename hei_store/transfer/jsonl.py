@@ -25,7 +25,7 @@ def write(path: Path, header: dict[str, Any], rows: Iterable[dict[str, Any]]) ->
 
 
 def read_header(path: Path) -> Any:
-    _, first = next(_values(path), (0, None))
+    first: Any = next((value for _, value in _values(path)), None)
     return first[MARK] if _is_header(first) else None
 
 

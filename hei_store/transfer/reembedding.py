@@ -43,7 +43,7 @@ def reembed(
     with Collection(path, name, create=False) as old:
         for record in old.records():
             _passage(record)
-        embedder.fingerprint  # noqa: B018  a model that cannot load should fail before any change
+        _ = embedder.fingerprint  # a model that cannot load should fail before any change
         with _staging(path, old, embedder) as new:
             embedded = 0
             while True:

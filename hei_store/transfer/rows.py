@@ -72,7 +72,7 @@ def record_of(row: Any, is_ours: bool) -> Record:
     if not isinstance(row, dict):
         raise InputError(f"It must be an object with an id and a vector, not {type(row).__name__}.")
     rest = dict(row)
-    found = {
+    found: dict[str, Any] = {
         field: next((rest.pop(name) for name in names if name in rest), None)
         for field, names in _NAMES.items()
     }

@@ -1,0 +1,189 @@
+import os
+import shutil
+import sys
+from pathlib import Path
+
+import pytest
+
+from hei_store import Collection, InputError, NotFoundError
+from hei_store.ingest import forget_folder, sync_folder, synced_folders
+from hei_store.local_model import LocalModel
+from tests.ingest.parts import prose, quick, write_pdf
+
+TEXT = "# Café\n\nThe tide is high — “très” haut.\nSecond line."
+
+
+@pytest.fixture
+def docs(path):
+    with Collection(path) as collection:
+        yield collection
+
+
+@pytest.fixture
+def folder(tmp_path):
+    (tmp_path / "notes" / "deep").mkdir(parents=True)
+    return tmp_path / "notes"
+
+
+@pytest.fixture
+def model(minilm):
+    return quick(minilm)[0]
+
+
+def held(docs):
+    found = {}
+    for record in docs.records():
+        found.setdefault(record.metadata["path"], []).append(record.text)
+    return found
+
+
+def test_edits_renames_and_deletions_leave_no_duplicates_or_leftovers(docs, folder, model):
+    for seed, name in enumerate(("same.md", "edited.txt", "renamed.rst", "deep/gone.md")):
+        (folder / name).write_text(prose(200, seed, "\n\n"))
+    sync_folder(docs, folder, model)
+    (folder / "edited.txt").write_text("X" + prose(200, 1, "\n\n"))
+    (folder / "renamed.rst").rename(folder / "deep/moved.rst")
+    (folder / "deep/gone.md").unlink()
+    report = sync_folder(docs, folder, model)
+    assert str(report).startswith("Sources: 1 added, 1 updated, 1 unchanged, 2 removed, 0 failed")
+    assert 1 <= report.embedded <= 3 < report.reused
+    with Collection() as fresh:
+        sync_folder(fresh, folder, model)
+        assert held(docs) == held(fresh)
+
+
+def test_an_unchanged_folder_loads_no_model_and_writes_nothing(docs, folder, model):
+    (folder / "a.md").write_text(TEXT)
+    (folder / "empty.md").touch()
+    sync_folder(docs, folder, model)
+    version, unloaded = docs.info().version, LocalModel()
+    assert len(sync_folder(docs, folder, unloaded).unchanged) == 2
+    assert unloaded._transformer is None and docs.info().version == version
+
+
+def test_an_edit_that_keeps_the_size_and_time_is_noticed(docs, folder, model):
+    file = folder / "a.txt"
+    file.write_text("before")
+    sync_folder(docs, folder, model)
+    status = file.stat()
+    file.write_text("after!")
+    os.utime(file, ns=(status.st_atime_ns, status.st_mtime_ns))
+    sync_folder(docs, folder, model)
+    assert held(docs) == {"a.txt": ["after!"]}
+
+
+@pytest.mark.parametrize(
+    ("name", "data"),
+    [
+        ("bom.md", TEXT.encode("utf-8-sig")),
+        ("NOTEPAD.TXT", TEXT.replace("\n", "\r\n").encode("utf-16")),
+        ("big endian.txt", ("\ufeff" + TEXT).encode("utf-16-be")),
+        ("-[odd] 'name' é%.Md", TEXT.replace("\n", "\r\n").encode()),
+        ("mac.rst", TEXT.replace("\n", "\r").encode()),
+    ],
+)
+def test_files_as_other_systems_save_them_index_like_clean_ones(docs, folder, model, name, data):
+    (folder / name).write_bytes(data)
+    sync_folder(docs, folder, model)
+    assert held(docs) == {name: [TEXT]}
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="other systems allow only Unicode names")
+def test_a_name_that_is_not_unicode_is_indexed(docs, folder, model):
+    (folder / os.fsdecode(b"caf\xe9.txt")).write_text("text")
+    sync_folder(docs, folder, model)
+    assert held(docs) == {"caf\\xe9.txt": ["text"]}
+
+
+def test_a_legacy_encoding_is_never_guessed_and_never_applied_to_unicode(docs, folder, model):
+    (folder / "old.txt").write_bytes(TEXT.encode("cp1252"))
+    (folder / "new.txt").write_bytes(TEXT.encode())
+    (reason,) = sync_folder(docs, folder, model).failed.values()
+    assert "Line 1 is not valid UTF-8" in reason and "--encoding" in reason
+    sync_folder(docs, folder, model, encoding="windows-1252")
+    assert held(docs) == {"old.txt": [TEXT], "new.txt": [TEXT]}
+    with pytest.raises(InputError, match="Unknown encoding"):
+        sync_folder(docs, folder, model, encoding="klingon")
+
+
+def test_html_gives_its_visible_text_in_its_declared_encoding(docs, folder, model):
+    page = (
+        '<meta charset="windows-1252"><title>Tides</title><style>p{}</style><nav>Home</nav>'
+        '<h1>Café</h1><p>Fish &amp; <a href="x">my_chips</a><script>alert(1)</script><p>Two'
+    )
+    (folder / "page.HTML").write_bytes(page.encode("cp1252"))
+    sync_folder(docs, folder, model)
+    assert held(docs) == {"page.HTML": ["Tides\n\n# Café\n\nFish & my_chips\n\nTwo"]}
+
+
+def test_chunks_know_their_page_or_line(docs, folder, model):
+    write_pdf(folder / "a.pdf", "Café on page one", "", "Glaciers on page three")
+    lines = [f"Line {number} is about the tide." for number in range(1, 200)]
+    (folder / "b.txt").write_text("\n".join(lines))
+    sync_folder(docs, folder, model)
+    pages = {r.metadata["page"]: r.text for r in docs.records({"path": "a.pdf"})}
+    assert pages == {1: "Café on page one", 3: "Glaciers on page three"}
+    chunks = list(docs.records({"path": "b.txt"}))
+    assert len(chunks) > 3 and all(c.text.startswith(lines[c.metadata["line"] - 1]) for c in chunks)
+
+
+def test_unreadable_files_are_named_and_keep_their_rows_while_the_rest_go_on(docs, folder, model):
+    write_pdf(folder / "damaged.pdf", "once fine")
+    for name in ("binary.txt", "link.md"):
+        (folder / name).write_text("once fine")
+    sync_folder(docs, folder, model)
+    (folder / "damaged.pdf").write_bytes(b"%PDF-1.4 cut short")
+    (folder / "binary.txt").write_bytes("text".encode("utf-16-le"))
+    (folder / "link.md").unlink()
+    (folder / "link.md").symlink_to(folder / "nowhere")
+    write_pdf(folder / "scan.pdf", "")
+    (folder / "new.md").write_text("new")
+    report = sync_folder(docs, folder, model)
+    kept = {"damaged.pdf", "binary.txt", "link.md"}
+    assert {Path(name).name for name in report.failed} == kept | {"scan.pdf"}
+    assert held(docs) == {name: ["once fine"] for name in kept} | {"new.md": ["new"]}
+
+
+def test_a_folder_that_is_missing_or_cannot_be_listed_keeps_its_rows(
+    docs, folder, model, monkeypatch
+):
+    (folder / "deep/a.md").write_text("kept")
+    sync_folder(docs, folder, model)
+    listing = Path.iterdir
+
+    def deny(path):  # permissions do not stop root, who runs the tests in a container
+        if path.name == "deep":
+            raise PermissionError(13, "Permission denied")
+        return listing(path)
+
+    monkeypatch.setattr(Path, "iterdir", deny)
+    assert sync_folder(docs, folder, model).failed == {str(folder / "deep"): "Permission denied."}
+    shutil.rmtree(folder)
+    with pytest.raises(NotFoundError):
+        sync_folder(docs, folder, model)
+    assert held(docs) == {"deep/a.md": ["kept"]}
+    forget_folder(docs, folder)
+    assert docs.count() == 0 and synced_folders(docs) == []
+
+
+def test_folders_never_remove_or_duplicate_each_others_rows(docs, folder, model):
+    other = folder.with_name("notes2")
+    other.mkdir()
+    for place in (folder / "deep", other):
+        (place / "README.md").write_text(f"About {place.name}")
+    sync_folder(docs, folder, model)
+    sync_folder(docs, other, model)
+    with pytest.raises(InputError, match="already indexed as part of"):
+        sync_folder(docs, folder / "deep", model)
+    (other / "README.md").unlink()
+    sync_folder(docs, other, model)
+    assert held(docs) == {"deep/README.md": ["About deep"]}
+
+
+def test_hidden_excluded_and_unknown_files_are_left_out(docs, folder, model):
+    for name in ("a.md", ".hidden.md", "deep/draft.md", "b.tmp.md", "photo.png"):
+        (folder / name).write_text(name)
+    (folder / "loop").symlink_to(folder)
+    report = sync_folder(docs, folder, model, exclude=["deep/", "*.tmp.md"])
+    assert list(held(docs)) == ["a.md"]
+    assert [Path(name).name for name in report.skipped] == ["loop", "photo.png"]
