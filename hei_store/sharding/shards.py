@@ -20,7 +20,7 @@ from hei_store.sharding.layout import Layout
 from hei_store.sharding.part import Part
 
 T = TypeVar("T")
-_THREADS = 32
+_THREADS = 8  # few, as each keeps its own scratch memory for searching
 
 
 class _State(NamedTuple):

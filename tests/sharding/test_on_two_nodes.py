@@ -127,7 +127,8 @@ def test_other_reads_and_writes_equal_a_single_files(twins):
 
 
 def test_every_method_of_a_collection_is_accounted_for():
-    inherited = {n for n in dir(Collection) if n[0] != "_"} - vars(ShardedCollection).keys()
+    public = (name for name in dir(Collection) if not name.startswith("_"))
+    inherited = {n for n in public if getattr(ShardedCollection, n) is getattr(Collection, n)}
     assert inherited == {"put", "replace_source", "search_many", "upsert"}
 
 
