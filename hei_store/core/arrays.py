@@ -1,5 +1,6 @@
 """Cache-line aligned arrays, and bitmaps of slots."""
 
+import mmap
 from math import prod
 from typing import Any
 
@@ -20,6 +21,12 @@ def aligned(shape: tuple[int, ...], dtype: DTypeLike) -> Array:
     raw = np.zeros(size + LINE, np.uint8)
     start = -raw.ctypes.data % LINE
     return raw[start : start + size].view(dtype).reshape(shape)
+
+
+def sparse(shape: tuple[int, ...], dtype: DTypeLike) -> Array:
+    """`aligned` for an array that is mostly never written, which huge pages would swell."""
+    pages = mmap.mmap(-1, prod(shape) * np.dtype(dtype).itemsize, access=mmap.ACCESS_COPY)
+    return np.ndarray(shape, dtype, pages)
 
 
 def pack(mask: Array) -> Array:

@@ -50,8 +50,16 @@ class _Cache(FunctionCache):  # type: ignore[misc]
     def _index_key(self, signature: Any, codegen: Any) -> Any:
         return super()._index_key(signature, codegen), _source_stamp(), numba.config.BOUNDSCHECK
 
-    def save_overload(self, signature: Any, compiled: Any) -> None:
+    def load_overload(self, signature: Any, context: Any) -> Any:
+        # Numba would first import its whole compiler, which costs 0.3 s and 45 MB, and which a
+        # kernel that never allocates does not need in order to run.
+        with suppress(OSError):
+            if (compiled := self._load_overload(signature, context)) is not None:
+                return compiled
         _announce_compiling()
+        return None
+
+    def save_overload(self, signature: Any, compiled: Any) -> None:
         with suppress(OSError):  # a full disk costs the cache, not the search
             super().save_overload(signature, compiled)
 
@@ -72,6 +80,11 @@ def step(function: F) -> F:
 def routine(function: F) -> F:
     """A `step` that is too large to copy into each of its callers."""
     return cast(F, numba.njit(**_OPTIONS, no_cpython_wrapper=True)(function))
+
+
+def passage(function: F) -> F:
+    """A `step` with one caller and large callees, which would be optimised again for its sake."""
+    return cast(F, numba.njit(**_OPTIONS, inline="always")(function))
 
 
 def reduction(function: F) -> F:

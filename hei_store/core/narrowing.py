@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from hei_store.core import heap
-from hei_store.core.arrays import LINE, Array, aligned
+from hei_store.core.arrays import LINE, Array, aligned, sparse
 from hei_store.core.codes import Codes
 from hei_store.core.jit import f32, i32, i64, routine, step, u64
 from hei_store.core.query import Query, bound_by_sketch, closeness, code_score
@@ -35,8 +35,8 @@ class Funnel(NamedTuple):
 def funnel(slots: int, k: int) -> Funnel:
     room = max(slots, CHUNK) // 1024 * 1024 + 1024 + 5 * LINE  # rows start in different cache sets
     return Funnel(
-        aligned((3, room), np.uint32),
-        aligned((3, room), np.float32),
+        sparse((3, room), np.uint32),
+        sparse((3, room), np.float32),
         aligned((k,), np.float32),
         aligned((k,), np.int64),
         aligned((room // 64,), np.uint64),

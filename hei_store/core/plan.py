@@ -41,4 +41,4 @@ def settings_for(plan: Plan, k: int, selectivity: float) -> tuple[float, float]:
     """The depth and the slack. A filter's best rows rank lower overall, and may nearly tie."""
     if selectivity < 1:
         return _at(plan.depths, k / selectivity) + _FILTER_MARGIN, plan.scan_slack
-    return _at(plan.depths, k), _at(plan.slacks, k)
+    return _at(plan.depths, float(k)), _at(plan.slacks, float(k))

@@ -39,12 +39,15 @@ class Postings(NamedTuple):
 
     def directory(self, key_count: int) -> Array:
         """Offsets for every key below `key_count`, so that a lookup is one read."""
-        lengths, known = (
-            np.zeros(key_count + 1, np.uint32),
-            np.searchsorted(self.keys, u64(key_count)),
-        )
-        lengths[1:][self.keys[:known]] = np.diff(self.offsets[: known + 1])
-        return np.cumsum(lengths, out=lengths)
+        known = np.searchsorted(self.keys, u64(key_count))
+        ends = np.zeros(key_count + 1, np.uint32)
+        ends[1:][self.keys[:known].view(np.int64)] = self.offsets[1 : known + 1]
+        return np.maximum.accumulate(ends, out=ends)
+
+    @classmethod
+    def from_directory(cls, directory: Array, slots: Array) -> "Postings":
+        keys = np.flatnonzero(np.diff(directory))
+        return cls(keys.astype(np.uint64), np.append(directory[keys], directory[-1]), slots)
 
 
 NO_POSTINGS = Postings(np.zeros(0, np.uint64), np.zeros(1, np.uint32), np.zeros(PADDING, np.uint32))

@@ -16,7 +16,7 @@ from hei_store.core.candidates import (
     take_unseen,
 )
 from hei_store.core.codes import Codes, Frame
-from hei_store.core.jit import has, i64, kernel, step
+from hei_store.core.jit import has, i64, kernel, passage, step
 from hei_store.core.narrowing import CANDIDATES, CHUNK, PATH, PROBES, Funnel
 from hei_store.core.pinning import kind_of, unpin
 from hei_store.core.plan import KS, PLAN, Plan, settings_for
@@ -90,7 +90,7 @@ def _budget_is_spent(run: _Run) -> bool:
     return has_k and 0 < run.plan.budget <= run.funnel.tally[CANDIDATES]
 
 
-@step
+@passage
 def _walk(run: _Run, keys: Array) -> int:
     """Take the posting lists of these keys as candidates. Count the postings that pass a filter."""
     budget, tally, passed = run.plan.budget, run.funnel.tally, 0
@@ -107,7 +107,7 @@ def _walk(run: _Run, keys: Array) -> int:
     return passed
 
 
-@step
+@passage
 def _probe(run: _Run, scan_cost: int) -> bool:
     """Lower the floor in rounds until the plan is met. Return False if a scan is now cheaper."""
     tables, plan, space = run.tables, run.plan, run.space
@@ -115,7 +115,7 @@ def _probe(run: _Run, scan_cost: int) -> bool:
     wanted = probes.expected_promise(plan.easy * fit, fit) - run.depth
     if plan.budget:
         wanted = 2 * fit
-    floor, depth, spent = NO_FLOOR, run.depth, 0.0
+    floor, depth, spent = i64(NO_FLOOR), run.depth, 0.0
     per_posting = _POSTING_COST + _NEW_SHARE * scan_cost / len(tables.codes.terms)
     while floor > 1:
         ceiling, floor = floor, int(max(min(wanted * per_cosine, floor - 1.0), 1.0))

@@ -42,14 +42,18 @@ class Segment(NamedTuple):
 
     start: int
     stop: int
-    postings: Postings
     lists: Lists
+    keyed: Postings | None  # None if `lists` holds them all, which saves 18 bytes a row
 
     @classmethod
     def of(cls, generation: Generation, start: int, stop: int, postings: Postings) -> "Segment":
         pairs = comb(len(generation.pair_atoms.gram), 2)
         lists = Lists(postings.directory(pairs), postings.slots) if pairs else NO_LISTS
-        return cls(start, stop, postings, lists)
+        return cls(start, stop, lists, None if pairs and len(generation.views) == 1 else postings)
+
+    @property
+    def postings(self) -> Postings:
+        return self.keyed or Postings.from_directory(*self.lists)
 
 
 class Allowed(NamedTuple):
