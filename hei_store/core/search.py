@@ -16,7 +16,7 @@ from hei_store.core.candidates import (
     take_unseen,
 )
 from hei_store.core.codes import Codes, Frame
-from hei_store.core.jit import has, i64, kernel, passage, step
+from hei_store.core.jit import i64, kernel, passage, step
 from hei_store.core.narrowing import CANDIDATES, CHUNK, PATH, PROBES, Funnel
 from hei_store.core.pinning import kind_of, unpin
 from hei_store.core.plan import KS, PLAN, Plan, settings_for
@@ -32,9 +32,6 @@ UNSOUND = -1  # what `search` returns for a query that `vectors.as_query` refuse
 _EXACT_BELOW = 256  # rows; so few that sketches save nothing
 _START_COST, _PROBE_COST, _POSTING_COST = 3000, 3, 0.4
 _NEW_SHARE = 0.6  # of postings, those that are not repeats
-# A filter that shuns the query's neighbourhood passes fewer postings than its selectivity predicts,
-# and its best rows lie beyond those that calibration saw. It adds this depth if it passes none.
-_SHUNNED_DEPTH, _ENOUGH = 0.6, 32
 _STRIDE = 0.12  # the most that the floor falls in a round, in cosines
 
 
@@ -64,8 +61,6 @@ class _Run(NamedTuple):
     query: Query
     space: ProbeSpace
     funnel: Funnel
-    allowed: Array
-    matching: int
     k: int
     depth: float
     slack: float
@@ -91,20 +86,16 @@ def _budget_is_spent(run: _Run) -> bool:
 
 
 @passage
-def _walk(run: _Run, keys: Array) -> int:
-    """Take the posting lists of these keys as candidates. Count the postings that pass a filter."""
-    budget, tally, passed = run.plan.budget, run.funnel.tally, 0
+def _walk(run: _Run, keys: Array) -> None:
+    """Take the posting lists of these keys as candidates."""
+    budget, tally = run.plan.budget, run.funnel.tally
     while len(keys) and not _budget_is_spent(run):
         most = min(CHUNK, max(budget - tally[CANDIDATES], run.k)) if budget else CHUNK
         postings, used = copy_lists(keys, run.tables.segments, run.funnel.slots[1], most)
-        if run.matching < run.tables.live:
-            for slot in run.funnel.slots[1, :postings]:
-                passed += i64(has(run.allowed, slot))
         count = take_unseen(run.funnel, postings)
         narrowing.narrow(run.query, run.tables.codes, run.funnel, count, run.k, run.slack)
         tally[PROBES] += used
         keys = keys[used:]
-    return passed
 
 
 @passage
@@ -112,10 +103,8 @@ def _probe(run: _Run, scan_cost: int) -> bool:
     """Lower the floor in rounds until the plan is met. Return False if a scan is now cheaper."""
     tables, plan, space = run.tables, run.plan, run.space
     per_cosine, fit = probes.activate(tables.atoms, run.query, space)
-    wanted = probes.expected_promise(plan.easy * fit, fit) - run.depth
-    if plan.budget:
-        wanted = 2 * fit
-    floor, depth, spent = i64(NO_FLOOR), run.depth, 0.0
+    wanted = 2 * fit if plan.budget else probes.expected_promise(plan.easy * fit, fit) - run.depth
+    floor, spent = i64(NO_FLOOR), 0.0
     per_posting = _POSTING_COST + _NEW_SHARE * scan_cost / len(tables.codes.terms)
     while floor > 1:
         ceiling, floor = floor, int(max(min(wanted * per_cosine, floor - 1.0), 1.0))
@@ -123,14 +112,11 @@ def _probe(run: _Run, scan_cost: int) -> bool:
         if pairs < 0:
             break
         keys, reached = space.keys[:pairs], floor / per_cosine
-        postings = count_postings(keys, tables.segments)
-        cost = _PROBE_COST * pairs + per_posting * postings
+        cost = _PROBE_COST * pairs + per_posting * count_postings(keys, tables.segments)
         spent += cost
         if not plan.budget and (cost > scan_cost or spent > 2 * scan_cost):
             break
-        passed, expected = _walk(run, keys), postings * run.matching / len(tables.codes.terms)
-        if run.matching < tables.live and expected >= _ENOUGH:
-            depth = max(depth, run.depth + _SHUNNED_DEPTH * (1 - passed / expected))
+        _walk(run, keys)
         if plan.budget:
             if _budget_is_spent(run):
                 return True
@@ -138,7 +124,7 @@ def _probe(run: _Run, scan_cost: int) -> bool:
             wanted = reached - (_STRIDE / 2 if far else _STRIDE / 8)
             continue
         closeness = narrowing.least_closeness(run.query, tables.codes, run.funnel, run.k)
-        wanted = probes.expected_promise(closeness, fit) - depth
+        wanted = probes.expected_promise(closeness, fit) - run.depth
         if closeness >= plan.hardest and wanted >= reached:
             return True
         wanted = max(wanted if closeness >= plan.hardest else 0.0, reached - _STRIDE)
@@ -173,7 +159,7 @@ def search(
     exact = plan.scan_slack == np.inf or matching < max(_EXACT_BELOW, 8 * k)
     path, slack = (EXACT_SCAN, np.inf) if exact else (SKETCH_SCAN, plan.scan_slack)
     depth, probe_slack = settings_for(plan, k, matching / tables.live)
-    run = _Run(tables, plan, query, space, funnel, allowed, matching, k, depth, probe_slack)
+    run = _Run(tables, plan, query, space, funnel, k, depth, probe_slack)
     worth_probing = plan.budget or (depth < np.inf and scan_cost > 2 * _START_COST)
     if worth_probing and _probe(run, scan_cost):
         path, slack, first = HYPEREDGES, probe_slack, tables.sealed

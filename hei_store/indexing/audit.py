@@ -76,9 +76,10 @@ def _check_index(sql: Connection, header: Header) -> None:
                 raise DamagedIndexError("The index's codes do not match the stored vectors.")
             bar.update(len(page))
     live = snapshot.live_slots()
-    for start, stop, postings, _ in snapshot.segments if generation.views else ():
-        wanted = live[(start <= live) & (live < stop)]
-        if (_postings_a_slot(postings, stop)[wanted] != generation.config.hyperedges).any():
+    for segment in snapshot.segments if generation.views else ():
+        wanted = live[(segment.start <= live) & (live < segment.stop)]
+        counts = _postings_a_slot(segment.postings, segment.stop)
+        if (counts[wanted] != generation.config.hyperedges).any():
             raise DamagedIndexError("The posting lists leave out some rows.")
 
 
