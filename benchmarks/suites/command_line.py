@@ -15,7 +15,7 @@ from hei_store.ingest import sync_folder
 from hei_store.local_model import LocalModel
 
 FILES = 5000
-REAL_BYTES = 4_000_000  # of the real folder, which takes about two minutes on two cores
+REAL_BYTES = 3_000_000  # of the real folder, which takes about two minutes on two cores
 DEBIAN = "python3*/html/_sources"  # under /usr/share/doc, from the package python3-doc
 
 

@@ -42,7 +42,7 @@ def decoded(data: bytes, legacy: str | None = None) -> str:
         text, _ = webencodings.decode(data, legacy, errors="strict")
     if "\0" in text:
         raise UnreadableError(
-            "It is binary, or UTF-16 without a byte-order mark. Save the file as UTF-8."
+            "It holds NUL bytes: it is binary, or UTF-16 with no byte-order mark. Save it as UTF-8."
         )
     return re.sub(r"\r\r\n|\r\n?", "\n", text)
 
@@ -72,7 +72,8 @@ def _read_html(data: bytes, legacy: str | None) -> list[Part]:
     converter = MarkdownConverter(
         heading_style="atx", strip=["a", "img"], escape_asterisks=False, escape_underscores=False
     )
-    return [Part(converter.convert_soup(page).strip(), markdown=True)]
+    text = re.sub(r"\n{3,}", "\n\n", converter.convert_soup(page))
+    return [Part(text.strip(), markdown=True)]
 
 
 def _read_pdf(data: bytes, legacy: str | None) -> list[Part]:
