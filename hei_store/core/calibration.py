@@ -26,6 +26,7 @@ MISSES = np.geomspace(0.0002, 0.5, 40)  # the shares of neighbours lost that the
 _PROBE_SHARE = 0.8  # of the misses that a target allows; sketches get the rest
 _MARGIN = 0.005  # real questions are a little harder than stored passages of the same closeness
 _CONFIDENCE = 1.64  # standard errors: 95%, one-sided
+_SIBLINGS, _SIBLING_GAP = 5, 0.1  # so many rows, this much closer than all others, are one document
 
 
 class Calibration(NamedTuple):
@@ -69,25 +70,47 @@ def _curve(needs: Array) -> Array:
     return np.array([settings[bound <= miss].min(initial=np.inf) for miss in MISSES])
 
 
+def _curves(fits: Array, facts: Array) -> Array:
+    """The depths and the slacks that find these neighbours, each query's top `k`."""
+    score, close, promise, estimate, above = facts
+    expected = probes.expected_promise.py_func(close.min(1), fits)  # type: ignore[attr-defined]
+    slacks = (score[:, -1:] - estimate) / (above - estimate + 1e-37)
+    return np.array([_curve(expected[:, None] - promise), _curve(slacks)])
+
+
+def _past_siblings(facts: Array, k: int) -> Array:
+    """Each query's first `k` neighbours after any that stand apart as chunks of its document."""
+    close = facts[neighbours.CLOSENESS]
+    before = np.minimum.accumulate(close, axis=1)[:, :-k]
+    after = np.maximum.accumulate(close[:, ::-1], axis=1)[:, ::-1][:, 1:]
+    counts = np.arange(1, before.shape[1] + 1)
+    apart = (before - after[:, : len(counts)] > _SIBLING_GAP) & (counts >= _SIBLINGS)
+    skipped = (apart * counts).max(1, keepdims=True)
+    return np.take_along_axis(facts, (skipped + np.arange(k))[None], 2)
+
+
 def calibrate(
-    generation: Generation, codes: Codes, live: Array, queries: Array
+    generation: Generation, codes: Codes, live: Array, queries: Array, stored: bool
 ) -> Calibration | None:
-    """Calibrate on the slots in the bitmap `live`. None means that searches should scan."""
+    """Calibrate on the slots in the bitmap `live`. None means that searches should scan.
+
+    A `stored` row finds the other chunks of its document far more easily than a question would,
+    so such queries must meet the target both with those neighbours and without.
+    """
     if not len(generation.pair_atoms.gram):
         return None
     fits, facts = neighbours.survey(generation, codes, live, queries)
     if len(fits) < MIN_QUERIES:
         return None
-    depths, slacks = [], []
-    for k in KS:
-        score, close, promise, estimate, above = facts[:, :, :k]
-        expected = probes.expected_promise.py_func(close.min(1), fits)  # type: ignore[attr-defined]
-        depths.append(_curve(expected[:, None] - promise))
-        slacks.append(_curve((score[:, -1:] - estimate) / (above - estimate + 1e-37)))
+    curves = np.hstack([_curves(fits, facts[:, :, :k]) for k in KS])
+    if stored:
+        curves = np.maximum(
+            curves, np.hstack([_curves(fits, _past_siblings(facts, k)) for k in KS])
+        )
     closeness = facts[neighbours.CLOSENESS]
     return Calibration(
-        depths=tuple(np.concatenate(depths).tolist()),
-        slacks=tuple(np.concatenate(slacks).tolist()),
+        depths=tuple(curves[0].tolist()),
+        slacks=tuple(curves[1].tolist()),
         easy=float(np.quantile(closeness[:, : KS[0]].min(1) / (fits + 1e-9), 0.7)),
         hardest=float(np.quantile(closeness[:, : KS[-1]].min(1), 0.02)) - 0.05,
         fit=float(fits.mean()),

@@ -44,7 +44,7 @@ class HEIIndex:
         segment = Segment.of(learned, 0, rows, learned.invert(codes.features, 0))
         live = Allowed(pack(np.ones(rows, bool)), rows)
         snapshot = Snapshot(learned, codes, live, [segment], vectors=matrix)
-        return cls(snapshot.calibrated(matrix[calibration.sample_queries(rows)]))
+        return cls(snapshot.calibrated(matrix[calibration.sample_queries(rows)], stored=True))
 
     def __len__(self) -> int:
         return len(self.vectors)

@@ -143,8 +143,10 @@ class Snapshot:
     def live_slots(self) -> Array:
         return np.flatnonzero(unpack(self.live.bitmap, self.size)).astype(np.uint32)
 
-    def calibrated(self, queries: Array) -> "Snapshot":
-        found = calibration.calibrate(self.generation, self.codes, self.live.bitmap, queries)
+    def calibrated(self, queries: Array, *, stored: bool = False) -> "Snapshot":
+        """Calibrated on real queries, or on `stored` rows that stand in for them."""
+        live = self.live.bitmap
+        found = calibration.calibrate(self.generation, self.codes, live, queries, stored)
         return replace(self, calibration=found)
 
     def plan(self, recall: float, budget: int = 0) -> Pinned[Plan]:
@@ -205,8 +207,11 @@ class Snapshot:
             if plan.value is not EXACT:
                 found = np.unique(self._shared(query, allowed, first_view=1)[1] >> 16)
                 extra = found.astype(np.uint32)
-        tables, room = self._tables.address, scratch.address
-        count = search.search(tables, room, plan.address, query, k, bitmap, matching, extra)
+        # Held for the call: from Python 3.12, a racing thread may cache its own in their place.
+        tables = self._tables
+        count = search.search(
+            tables.address, scratch.address, plan.address, query, k, bitmap, matching, extra
+        )
         if count == search.UNSOUND:
             self._check(query)
         return count, funnel

@@ -175,11 +175,13 @@ class Upkeep:
                 texts.append(words.invert([row[1] for row in page], np.arange(slots.start, size)))
                 bar.update(len(wanted))
             codes, found = codes.part(slice(size)), found[:size]
+            sampled = queries is None
             if queries is None:
                 queries = self._vectors(start, found[calibration.sample_queries(size)])
             snapshot = Snapshot(learned, codes, Allowed(pack(np.ones(size, bool)), size), [])
             hyperedges = snapshot.invert_tail()
-            return _Built(snapshot.calibrated(queries), found, hyperedges, postings.merge(*texts))
+            snapshot = snapshot.calibrated(queries, stored=sampled)
+            return _Built(snapshot, found, hyperedges, postings.merge(*texts))
 
     def seal(self) -> None:
         """Give the tail postings. It joins the second segment, or all become one."""
@@ -217,18 +219,20 @@ class Upkeep:
     def recalibrate(self) -> None:
         """Measure again what each recall takes. If the atoms no longer suit the rows, relearn."""
 
-        def gather(reader: Reader) -> tuple[Header, Snapshot, Array, float]:
+        def gather(reader: Reader) -> tuple[Header, Snapshot, Array, bool, float]:
             header, snapshot = reader.state.header, reader.state.snapshot
             if not reader.state.from_file:
-                return header, snapshot, np.zeros(0), np.inf
+                return header, snapshot, np.zeros(0), False, np.inf
             queries = stored.read_queries(reader.sql, header)
+            sampled = queries is None
             if queries is None:
                 live = snapshot.live_slots()
                 _, queries = reader.fetch(live[calibration.sample_queries(len(live))])
-            return header, snapshot, queries, stored.read_calibration(reader.sql, header)[1]
+            _, learned_fit = stored.read_calibration(reader.sql, header)
+            return header, snapshot, queries, sampled, learned_fit
 
-        start, snapshot, queries, learned_fit = self._replica.read(gather)
-        fitted = snapshot.calibrated(queries).calibration
+        start, snapshot, queries, sampled, learned_fit = self._replica.read(gather)
+        fitted = snapshot.calibrated(queries, stored=sampled).calibration
         if (fitted.fit if fitted else 1.0) < DRIFT * learned_fit:
             self.relearn()
         else:

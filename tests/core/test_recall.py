@@ -85,6 +85,11 @@ def test_near_copies_do_not_flatter_the_calibration(queries):
     assert recall_on(HEIIndex.build(copies), copies, queries) >= 0.99
 
 
+def test_similar_chunks_of_one_document_do_not_flatter_the_calibration(queries):
+    chunks = np.repeat(topical(2000, seed=5), 20, axis=0) + 0.35 * topical(40_000, seed=6)
+    assert recall_on(HEIIndex.build(chunks), chunks, queries) >= 0.99
+
+
 def test_calibrating_on_real_queries_changes_the_plan_and_keeps_the_target(vectors):
     index, asked = HEIIndex.build(vectors), topical(500, seed=2) + 0.7 * topical(500, seed=3)
     before = index.snapshot.plan(0.9).value
