@@ -135,8 +135,7 @@ def where(field: Field, name: str, operand: Any) -> Filter:
         case "$in" | "$any":
             return Condition(field, "in" if name == "$in" else "any", _operands(name, operand))
         case "$all":
-            items = _operands(name, operand)
-            return And(tuple(Condition(field, "any", frozenset([item])) for item in items))
+            return And(tuple(where(field, "$contains", item) for item in _listed(name, operand)))
         case "$gt" | "$gte" | "$lt" | "$lte":
             if scale_of(canonical(operand)) is None:
                 raise InputError(f"{name} needs a number, text or a date, not {operand!r}.")
@@ -156,10 +155,15 @@ def where(field: Field, name: str, operand: Any) -> Filter:
     )
 
 
-def _operands(name: str, values: Any) -> frozenset[Hashable]:
+def _listed(name: str, values: Any) -> list[Any]:
     if isinstance(values, str | bytes | Mapping) or not np.iterable(values):
         raise InputError(f"{name} needs a list, not {values!r}.")
-    return frozenset(item for item in map(canonical, values) if item == item)
+    return list(values)
+
+
+def _operands(name: str, values: Any) -> frozenset[Hashable]:
+    """NaN equals nothing, so it is left out."""
+    return frozenset(item for item in map(canonical, _listed(name, values)) if item == item)
 
 
 def _check_depth(depth: int) -> None:
@@ -210,9 +214,13 @@ def _parse(spec: Any, depth: int) -> Filter:
     raise InputError(f"A filter must be a dict or a function, not {spec!r}.")
 
 
+def _is_empty(tree: Filter) -> bool:
+    return isinstance(tree, And) and all(map(_is_empty, tree.children))
+
+
 def parse(spec: FilterLike) -> Filter | None:
-    """The tree for a dict, a function of a `Record`, or a tree. `None` and `{}` are no filter."""
+    """The tree for a dict, a function of a `Record`, or a tree. None if it has no condition."""
     if spec is None:
         return None
     tree = _parse(spec, 0)
-    return None if tree == And(()) else tree
+    return None if _is_empty(tree) else tree

@@ -81,6 +81,13 @@ def listed(name: str, values: Iterable[T]) -> list[T]:
     return list(values)
 
 
+def in_order(name: str, values: Iterable[T]) -> list[T]:
+    """`listed` for values that pair up with vectors by position, which a set's would not."""
+    if isinstance(values, set | frozenset):
+        raise InputError(f"{name} must be a list in the order of the records, not a set.")
+    return listed(name, values)
+
+
 def names(name: str, values: Iterable[str]) -> list[str]:
     """Check a list of ids or sources."""
     return [checked_text(f"Each of {name}", value) for value in listed(name, values)]
@@ -90,7 +97,7 @@ def column(name: str, values: Iterable[T] | None, count: int) -> list[T | None]:
     """One value for each of `count` records."""
     if values is None:
         return [None] * count
-    items: list[T | None] = listed(name, values)
+    items: list[T | None] = in_order(name, values)
     if len(items) != count:
         raise InputError(f"There are {count} ids but {len(items)} {name}.")
     return items
@@ -145,7 +152,7 @@ def check_columns(
     sources: Iterable[str | None] | None,
 ) -> list[Fields]:
     """`check_records` for records given as parallel lists."""
-    keys = listed("ids", ids)
+    keys = in_order("ids", ids)
     given = {"sources": sources, "metadatas": metadatas, "texts": texts}
     columns = (column(name, values, len(keys)) for name, values in given.items())
     return fields_of(

@@ -44,7 +44,7 @@ class Writing(Handle):
         metadatas: Iterable[Mapping[str, Any] | None] | None = None,
     ) -> None:
         """Make these the only chunks of `source`. A reader sees the old ones or the new ones."""
-        ids = records.listed("ids", ids)
+        ids = records.in_order("ids", ids)
         batch = records.check_columns(ids, texts, metadatas, [source] * len(ids))
         self._write(batch, vectors, [checked_text("The source", source)])
 

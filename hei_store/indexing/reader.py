@@ -3,6 +3,7 @@
 from collections.abc import Callable, Hashable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
+from inspect import iscoroutine
 from sqlite3 import Connection
 from typing import Any, NamedTuple
 
@@ -11,6 +12,7 @@ import numpy as np
 from hei_store.core import bm25, vectors
 from hei_store.core.arrays import Array, bitmap_of, pack, unpack
 from hei_store.core.snapshot import Allowed
+from hei_store.errors import InputError
 from hei_store.filters import And, Attribute, Condition, Field, Filter, Not, Or, Predicate
 from hei_store.indexing import words
 from hei_store.indexing.columns import Groups, holds
@@ -84,7 +86,7 @@ class Reader:
         for start in range(0, len(asked), PAGE):
             slots = asked[start : start + PAGE]
             records = rows.records_of(state.fetch(self.sql, slots), state.header.dimension)
-            mask[slots] = [bool(accepts(record)) for record in records]
+            mask[slots] = [_verdict(accepts(record)) for record in records]
         return pack(mask)
 
     def groups(self, key: Field) -> Groups:
@@ -153,6 +155,13 @@ class Reader:
         by_number = {row[0]: row for row in state.fetch(self.sql, slots)}
         in_order = [by_number[number] for number in numbers if number in by_number]
         return tuple(rows.records_of(in_order, state.header.dimension))
+
+
+def _verdict(answer: object) -> bool:
+    if iscoroutine(answer):  # which is true, and so would let every record through
+        answer.close()
+        raise InputError("A filter function cannot be async. Give one that returns True or False.")
+    return bool(answer)
 
 
 def _is_unicode(text: str) -> bool:

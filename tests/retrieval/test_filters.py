@@ -242,3 +242,24 @@ def test_random_filter_trees_agree_with_plain_python(mixed, spec):
     docs, live = mixed
     expected = [n for n, metadata in live.items() if passes(metadata, spec)]
     assert sorted(rows_of(docs.search([1, 0], k=400, filter=spec))) == sorted(expected)
+
+
+def test_all_of_a_list_with_nan_matches_nothing():
+    assert matching([[1], [2], None], {"$all": [1, float("nan")]}) == []
+    assert matching([[1], [2], None], {"$all": [float("nan")]}) == []
+
+
+def test_an_async_filter_is_refused_and_lets_nothing_through():
+    async def nobody(record):
+        return False
+
+    with pytest.raises(InputError, match="cannot be async"):
+        holding(metadatas=[{}]).search([1, 0], filter=nobody)
+
+
+@pytest.mark.parametrize("spec", [{"$and": []}, {"$and": [{}]}, {"tags": {"$all": []}}])
+def test_a_filter_with_no_condition_in_it_deletes_nothing(spec):
+    docs = holding(metadatas=[{"tags": ["a"]}, {}])
+    with pytest.raises(InputError, match="use clear"):
+        docs.delete(filter=spec)
+    assert docs.count(spec) == 2

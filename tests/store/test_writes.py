@@ -225,3 +225,14 @@ def test_a_filter_cannot_write_to_the_store_that_calls_it(docs):
     with pytest.raises(InputError, match="cannot write"):
         docs.search(query, filter=lambda record: docs.delete([record.id]))
     assert len(docs.search(query, filter=lambda record: docs.count({"n": 1}) == 1)) == 3
+
+
+def test_a_set_is_refused_where_order_pairs_values_with_vectors():
+    docs, vectors = Collection(), [[1, 0], [0, 1]]
+    with pytest.raises(InputError, match="ids must be a list in the order"):
+        docs.upsert({"a", "b"}, vectors)
+    with pytest.raises(InputError, match="ids must be a list in the order"):
+        docs.replace_source("source", {"a", "b"}, vectors)
+    with pytest.raises(InputError, match="texts must be a list in the order"):
+        docs.upsert(["a", "b"], vectors, texts={"one", "two"})
+    assert docs.count() == 0
