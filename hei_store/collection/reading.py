@@ -114,6 +114,8 @@ class Reading(Handle):
         def answer(part: slice) -> list[list[Hit]]:
             return [self.search(vector, k, tree, recall, **options) for vector in matrix[part]]
 
+        if self._in_transaction():  # other threads would wait for it, or see a later commit
+            return answer(slice(None))
         return [hits for part in in_chunks(len(matrix), 32, answer) for hits in part]
 
     def explain(

@@ -166,3 +166,15 @@ def test_a_backup_taken_during_writes_is_one_commit(indexed, path, tmp_path):
             stop.set()
         busy.result()
     assert len(list((tmp_path / "backups").iterdir())) == 5
+
+
+def test_search_many_stays_in_the_transaction_that_calls_it(path):
+    with Collection(path) as docs, Collection(path) as other:
+        docs.upsert(["a"], [[1, 0]])
+
+        def work():
+            docs.count()
+            other.delete(["a"])
+            return docs.search_many([[1, 0]] * 80)
+
+        assert [len(hits) for hits in docs.at_one_commit(work)] == [1] * 80
