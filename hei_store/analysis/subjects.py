@@ -8,14 +8,12 @@ from numpy.typing import ArrayLike
 
 from hei_store import filters
 from hei_store.collection import Collection
-from hei_store.core.arrays import Array, unpack
+from hei_store.core.arrays import Array
 from hei_store.core.config import DEFAULT_RECALL, HEIConfig, recall_target
 from hei_store.core.generation import Generation
 from hei_store.core.index import HEIIndex
 from hei_store.errors import InputError
-from hei_store.filters import Attribute, Condition, FilterLike
-from hei_store.indexing.planning import plan_among
-from hei_store.indexing.reader import Reader
+from hei_store.filters import FilterLike
 
 Data: TypeAlias = ArrayLike | HEIIndex | Collection
 Key: TypeAlias = Any  # a row number in an index, an id in a collection
@@ -81,20 +79,11 @@ class CollectionSubject:
         return [(hit.id, hit.score) for hit in hits]
 
     def pool(self, query: Array, k: int, recall: float, gold: Sequence[Key], own: Key) -> Pool:
-        def trace(reader: Reader) -> Pool:
-            snapshot, allowed = reader.state.snapshot, reader.allowed(self._filter)
-            search = query, k, plan_among(snapshot, query, recall, allowed), allowed
-            slots = snapshot.candidates(*search)
-
-            def holds(ids: Sequence[Key]) -> bool:
-                named = reader.allowed(Condition(Attribute.ID, "in", tuple(ids)))
-                return bool(unpack(named.bitmap, snapshot.size)[slots].any())
-
-            size = len(slots) - (own is not None and holds([own]))
-            return Pool(snapshot.explain(*search).plan, size, holds(gold))
-
-        # Slots and ids correspond only within one read, and no public call exposes slots.
-        return self._collection._read(trace)
+        search = query, k, self._filter, recall
+        explanation = self._collection.explain(*search)
+        reached = self._collection.candidates_among(gold if own is None else [*gold, own], *search)
+        size = explanation.candidates - (own in reached)
+        return Pool(explanation.plan, size, not reached.isdisjoint(gold))
 
 
 Subject: TypeAlias = IndexSubject | CollectionSubject

@@ -13,7 +13,9 @@ from hei_store.collection.handle import Handle
 from hei_store.core.arrays import Array, unpack
 from hei_store.core.config import recall_target, whole_number
 from hei_store.core.jit import in_chunks
-from hei_store.core.snapshot import Explanation, Snapshot
+from hei_store.core.pinning import Pinned
+from hei_store.core.plan import Plan
+from hei_store.core.snapshot import Allowed, Explanation, Snapshot
 from hei_store.core.vectors import as_matrix
 from hei_store.filters import And, Attribute, Condition, Filter, FilterLike
 from hei_store.indexing.planning import plan_among
@@ -123,17 +125,36 @@ class Reading(Handle):
     ) -> Explanation:
         """The plan that a dense search takes, and how many rows reach each stage."""
         request = self._request(vector, k, filter, recall, {})
+        return self._read(lambda r: r.state.snapshot.explain(*self._planned(r, request)))
 
-        def trace(reader: Reader) -> Explanation:
-            assert request.vector is not None
-            snapshot, allowed = (
-                self._vetted(reader, request).state.snapshot,
-                reader.allowed(request.filter),
-            )
-            plan = plan_among(snapshot, request.vector, request.recall, allowed)
-            return snapshot.explain(request.vector, request.k, plan, allowed)
+    def candidates_among(
+        self,
+        ids: Iterable[str],
+        vector: ArrayLike,
+        k: int = 10,
+        filter: FilterLike = None,
+        recall: float | None = None,
+    ) -> set[str]:
+        """Those of the ids that stage 1 of a dense search scores."""
+        request = self._request(vector, k, filter, recall, {})
+        named = Condition(Attribute.ID, "in", frozenset(names("ids", ids)))
+
+        def trace(reader: Reader) -> set[str]:
+            state = reader.state
+            slots = state.snapshot.candidates(*self._planned(reader, request))
+            slots = slots[unpack(reader.allowed(named).bitmap, state.snapshot.size)[slots]]
+            return set(rows.ids_of(reader.sql, state.layout.rows(slots).tolist()))
 
         return self._read(trace)
+
+    def _planned(
+        self, reader: Reader, request: Request
+    ) -> tuple[Array, int, Pinned[Plan], Allowed]:
+        """A dense request as the arguments of a snapshot's search."""
+        assert request.vector is not None
+        allowed = self._vetted(reader, request).allowed(request.filter)
+        plan = plan_among(reader.state.snapshot, request.vector, request.recall, allowed)
+        return request.vector, request.k, plan, allowed
 
     def snapshot(self) -> Snapshot:
         """The index as it is now, for diagnostics."""
