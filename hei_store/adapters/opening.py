@@ -6,7 +6,7 @@ from typing import Any, TypeAlias, cast
 
 from hei_store.collection import Collection
 from hei_store.core.config import DEFAULT_RECALL
-from hei_store.errors import InputError
+from hei_store.errors import InputError, StorageError
 from hei_store.model import Embedder
 
 Location: TypeAlias = str | os.PathLike[str] | Collection | None
@@ -48,3 +48,9 @@ def open_collection(
     if embedder is not None:
         collection.use_model(embedder)
     return collection, False
+
+
+def check_writable(collection: Collection) -> None:
+    """Refuse a write before a model is paid for it."""
+    if collection.read_only:
+        raise StorageError(f"{collection!r} is open read-only.")

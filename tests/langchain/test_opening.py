@@ -4,7 +4,14 @@ import sys
 import pytest
 from langchain_core.documents import Document
 
-from hei_store import Collection, HEIVectorStore, InputError, MismatchError, NotFoundError
+from hei_store import (
+    Collection,
+    HEIVectorStore,
+    InputError,
+    MismatchError,
+    NotFoundError,
+    StorageError,
+)
 from hei_store.adapters.langchain import LocalEmbeddings
 from tests.langchain.models import Model, texts_of
 
@@ -162,3 +169,14 @@ HEIVectorStore(LocalEmbeddings()).as_retriever()
 assert not (loaded := sys.modules.keys() & heavy), loaded
 """
     subprocess.run([sys.executable, "-c", program], check=True)
+
+
+async def test_a_read_only_store_refuses_an_add_before_embedding_it(model, path):
+    HEIVectorStore.from_texts(["one"], model, path=path).close()
+    with HEIVectorStore(model, path, read_only=True) as store:
+        model.batches.clear()
+        with pytest.raises(StorageError, match="read-only"):
+            store.add_texts(["two"])
+        with pytest.raises(StorageError, match="read-only"):
+            await store.aadd_texts(["two"])
+    assert model.batches == []

@@ -1,4 +1,5 @@
 import json
+from functools import partial
 
 import pytest
 from llama_index.core import VectorStoreIndex
@@ -6,6 +7,7 @@ from llama_index.core.postprocessor import PrevNextNodePostprocessor
 from llama_index.core.retrievers import QueryFusionRetriever, VectorIndexAutoRetriever
 from llama_index.core.vector_stores import MetadataInfo, VectorStoreInfo
 
+from hei_store import InputError
 from tests.llama_index_adapter.parts import Scripted, only, texts_of
 
 
@@ -58,3 +60,27 @@ def test_a_postprocessor_finds_neighbours_in_the_docstore(index):
     found = index.as_retriever(similarity_top_k=1).retrieve("yeast")
     widened = PrevNextNodePostprocessor(docstore=index.docstore).postprocess_nodes(found)
     assert texts_of(widened) == ["yeast makes dough rise", "ovens bake loaves"]
+
+
+@pytest.mark.parametrize("name", ["fliters", "where", "k", "similarity_topk"])
+def test_a_misspelt_option_is_refused_by_retrievers_and_engines(index, name):
+    for make in (
+        index.as_retriever,
+        partial(index.as_query_engine, Scripted()),
+        partial(index.as_chat_engine, "context", Scripted()),
+    ):
+        with pytest.raises(InputError, match=f"Unknown option '{name}'"):
+            make(**{name: 1})
+
+
+def test_the_engines_own_options_pass_through(index):
+    assert index.as_query_engine(Scripted(), streaming=True).query("owls").response_gen
+    chat = index.as_chat_engine("context", Scripted(), system_prompt="Be brief.")
+    assert "Be brief." in str(chat.chat("owls"))
+
+
+@pytest.mark.parametrize("direct", [None, {"year": {"$gte": 2021}}])
+def test_filters_given_in_two_places_both_hold(index, direct):
+    inner = {"filter": {"year": 2021}}
+    retriever = index.as_retriever(similarity_top_k=9, filter=direct, vector_store_kwargs=inner)
+    assert [found.metadata["year"] for found in retriever.retrieve("bolt")] == [2021, 2021]

@@ -160,12 +160,15 @@ def test_the_bookkeeping_does_not_grow_with_the_documents(index):
         assert entries(f"llama_index/{namespace}").find() == []
 
 
-def test_a_read_only_index_searches_and_refuses_writes(index, reopen):
+def test_a_read_only_index_searches_and_refuses_writes(index, reopen, model):
     index = reopen(read_only=True)
     assert index.as_retriever().retrieve("owls")
     assert index.refresh_ref_docs(library()) == [False] * 3
     with pytest.raises(StorageError, match="read-only"):
         index.refresh_ref_docs(edited())
+    with pytest.raises(StorageError, match="read-only"):
+        index.insert_nodes([TextNode(text="new")])
+    assert model.seen == []
 
 
 def test_the_id_and_summary_survive_a_restart(index, reopen, model):

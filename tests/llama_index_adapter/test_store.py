@@ -182,3 +182,8 @@ def test_a_missing_extra_names_the_install_command():
     run = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
     assert "MissingExtraError" in run.stderr
     assert 'pip install "hei-store[llama-index]"' in run.stderr
+
+
+def test_a_setting_that_cannot_be_honoured_is_refused():
+    with pytest.raises(InputError, match="stores_text is always True"):
+        HEIVectorStore(stores_text=False)

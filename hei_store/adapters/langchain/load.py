@@ -9,6 +9,7 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import ArrayLike
 
+from hei_store.adapters.opening import check_writable
 from hei_store.adapters.vectors import floats_of
 from hei_store.collection import Collection
 from hei_store.core.arrays import Array
@@ -40,6 +41,7 @@ class Load:
     ) -> None:
         for name in unknown:
             raise InputError(f"Unknown option {name!r}. Use ids, batch_size or replace_sources.")
+        check_writable(collection)
         self._collection, self._records = collection, records
         self._batch_size = whole_number("batch_size", batch_size)
         self._replace_sources = replace_sources

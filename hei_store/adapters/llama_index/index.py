@@ -23,10 +23,13 @@ from hei_store.adapters.llama_index.docstore import blank
 from hei_store.adapters.llama_index.embeddings import embedder_of
 from hei_store.adapters.llama_index.filters import unsplit
 from hei_store.adapters.llama_index.nodes import document_of, records_of, stamp
-from hei_store.adapters.llama_index.retriever import HEIRetriever, MaxSimRetriever
-from hei_store.adapters.llama_index.search import OPTIONS
+from hei_store.adapters.llama_index.retriever import (
+    HEIRetriever,
+    MaxSimRetriever,
+    take_store_options,
+)
 from hei_store.adapters.llama_index.store import HEIVectorStore
-from hei_store.adapters.opening import Location
+from hei_store.adapters.opening import Location, check_writable
 from hei_store.adapters.vectors import floats_of
 from hei_store.core.config import whole_number
 from hei_store.errors import InputError
@@ -141,11 +144,11 @@ class HEIVectorStoreIndex(VectorStoreIndex):
     # Reading
 
     def as_retriever(self, **kwargs: Any) -> BaseRetriever:
-        """Takes the options of `HEIVectorStore.query` beside those of `VectorIndexRetriever`."""
-        options = {name: kwargs.pop(name) for name in OPTIONS if name in kwargs and name != "alpha"}
-        options = kwargs["vector_store_kwargs"] = (
-            kwargs.get("vector_store_kwargs") or {}
-        ) | options
+        """Takes the options of `HEIVectorStore.query` beside those of `VectorIndexRetriever`.
+
+        A name that neither they nor an engine knows is an `InputError`. Every filter given holds.
+        """
+        options = kwargs["vector_store_kwargs"] = take_store_options(kwargs)
         if kwargs.get("node_ids") is not None and not names("node_ids", kwargs["node_ids"]):
             kwargs["doc_ids"] = []  # to the store, no node ids would mean every node
         if kwargs.get("embed_model") is not None:
@@ -194,6 +197,7 @@ class HEIVectorStoreIndex(VectorStoreIndex):
         self, nodes: Sequence[BaseNode]
     ) -> tuple[list[Record], list[tuple[Record, BaseNode]]]:
         """The records to write, and those to embed. A fault shows before the model is paid."""
+        check_writable(self._vector_store.client)
         nodes = listed("nodes", nodes)
         self._validate_serializable(nodes)
         records, waiting = [], []
@@ -265,12 +269,14 @@ class HEIVectorStoreIndex(VectorStoreIndex):
     def _put_documents(self, documents: Sequence[Document], options: dict[str, Any]) -> None:
         documents = listed("documents", documents)
         if hashes := _hashes_of(documents):
+            check_writable(self._vector_store.client)  # transformations may call models too
             options = {"show_progress": self._show_progress} | options
             nodes = run_transformations(documents, self._transformations, **options)
             self._replace(hashes, self._embedded(nodes))
 
     async def _aput_documents(self, documents: Sequence[Document], options: dict[str, Any]) -> None:
         if hashes := _hashes_of(documents):
+            check_writable(self._vector_store.client)  # transformations may call models too
             options = {"show_progress": self._show_progress} | options
             nodes = await arun_transformations(documents, self._transformations, **options)
             await to_thread(self._replace, hashes, await self._aembedded(nodes))

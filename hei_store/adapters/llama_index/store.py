@@ -67,7 +67,10 @@ class HEIVectorStore(BasePydanticVectorStore):
         create: bool = True,
         **unknown: object,
     ) -> None:
-        refuse_arguments(unknown.keys() - type(self).model_fields.keys(), "embed_model")
+        for name in "stores_text", "is_embedding_query":  # which unpickling passes
+            if unknown.pop(name, True) is not True:
+                raise InputError(f"{name} is always True for a HEIVectorStore. Leave it out.")
+        refuse_arguments(unknown, "embed_model")
         embedder = None if embed_model is None else embedder_of(embed_model)
         client, owned = open_collection(
             path,
@@ -83,7 +86,7 @@ class HEIVectorStore(BasePydanticVectorStore):
             "path": client.path and str(client.path),
             "collection": client.name,
             "recall": client.recall,
-            "read_only": read_only,
+            "read_only": client.read_only,
         }
         super().__init__(**fields)
         self._client, self._owns_client = client, owned
