@@ -31,9 +31,10 @@ T = TypeVar("T")
 class ShardedCollection(Client):
     """A `Collection` spread over the Ray cluster that `ray.init` has connected to.
 
-    `path` is a folder on each node's disk. `shards` creates the collection if there is none, and
-    otherwise must match. Without a `path`, the handle attaches to the running collection with this
-    `name`. The actors outlive their clients, until `stop`.
+    `path` is a folder on each node's disk. Only `create` makes a collection: one whose nodes are
+    all down looks like none, and opening it must not give an empty one. `shards`, if given, must
+    match. Without a `path`, the handle attaches to the running collection with this `name`. The
+    actors outlive their clients, until `stop`.
 
     A write is all or nothing on each shard, and so for each source, but not across shards; after a
     `StorageError`, repeat it. A shard that is down or missing is a `StorageError` too.
@@ -100,6 +101,18 @@ class ShardedCollection(Client):
         parts = self._gather(Part.explain, asked.vector, asked.k, asked.filter, asked.recall)
         plans, *stages = zip(*map(astuple, parts), strict=True)
         return Explanation(", ".join(dict.fromkeys(plans)), *map(sum, stages))
+
+    def candidates_among(
+        self,
+        ids: Iterable[str],
+        vector: ArrayLike,
+        k: int = 10,
+        filter: FilterLike = None,
+        recall: float | None = None,
+    ) -> set[str]:
+        asked = self._request(vector, k, filter, recall, {})
+        search = asked.vector, asked.k, asked.filter, asked.recall
+        return set(chain(*self._gather(Part.candidates_among, names("ids", ids), *search)))
 
     def at_one_commit(self, work: Callable[[], T]) -> T:
         """Shards share no commit, so this raises a `StorageError` if records change meanwhile."""
@@ -172,6 +185,9 @@ class ShardedCollection(Client):
     def calibrate(self, queries: ArrayLike) -> None:
         self._check_open(writing=True)
         self._maintain(Part.calibrate, queries)
+
+    def calibration_queries(self) -> Array | None:
+        return self._gather(Part.calibration_queries, first_only=True)[0]
 
     def compact(self) -> None:
         self._check_open(writing=True)

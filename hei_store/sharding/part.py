@@ -14,7 +14,6 @@ from hei_store.core.arrays import Array
 from hei_store.core.bm25 import Statistics
 from hei_store.core.config import HEIConfig
 from hei_store.filters import And, Attribute, Condition, Filter
-from hei_store.indexing import stored
 from hei_store.indexing.reader import Found, Reader
 from hei_store.records import Fields, Record
 from hei_store.retrieval.ranking import Rankings, rank
@@ -155,7 +154,7 @@ class Part(Collection):
 
     def belongings(self) -> Belongings:
         entries = {namespace: self.entries(namespace).find() for namespace in self.namespaces()}
-        return Belongings(entries, self._replica.view(stored.read_queries))
+        return Belongings(entries, self.calibration_queries())
 
     def inherit(self, belongings: Belongings) -> None:
         for namespace, entries in belongings.entries.items():

@@ -33,6 +33,7 @@ from hei_store import (
     StorageError,
 )
 from hei_store.adapters import llama_index
+from hei_store.analysis import evaluate
 from hei_store.sharding import calls
 from hei_store.sharding.layout import Folder, home_of
 from hei_store.storage.entries import Entry
@@ -118,6 +119,7 @@ def test_other_reads_and_writes_equal_a_single_files(twins):
             store.entries("notes").delete(["gone"]),
             store.entries("notes").find(["label"]),
             store.namespaces(),
+            store.calibration_queries().tolist(),
             (store.count(), store.count({"team": "t1"}), store.info().count, store.sources()),
             store.get(["500", "nowhere", "1", "500"]),
             (contents(store), contents(store, {"team": "t2"}), store.check()),
@@ -181,12 +183,25 @@ def test_opening_checks_what_is_recorded(running):
         ShardedCollection("~/store", "shared", shards=3)
     with pytest.raises(MismatchError, match="cosine"):
         ShardedCollection("~/store", "shared", metric="dot")
-    with pytest.raises(NotFoundError, match="pass shards="):
-        ShardedCollection("~/store", "absent")
+    with pytest.raises(InputError, match="already holds a collection"):
+        ShardedCollection.create("~/store", "shared", shards=2)
     with pytest.raises(NotFoundError, match="is running"):
         ShardedCollection(name="absent")
     with pytest.raises(InputError, match="cannot name a folder"):
         ShardedCollection("~/store", "../up", shards=2)
+
+
+def test_opening_never_creates_since_unreachable_files_look_like_none(nodes):
+    with pytest.raises(NotFoundError, match="Bring its nodes back"):
+        ShardedCollection("~/store", "unseen", shards=1)
+    assert not nodes.files("store/unseen/*")
+    ShardedCollection.create("~/store", "unseen", shards=1).drop()
+
+
+def test_it_is_evaluated_like_a_single_file(twins):
+    ours, single = (evaluate(store, QUERIES, filter={"year": 2001}, recall=1.0) for store in twins)
+    assert (ours.rows, ours.recall, ours.gold_recall, ours.candidates) == (24, 1, 1, 24)
+    assert ours.plans == single.plans
 
 
 class TestLangChain(VectorStoreIntegrationTests):
@@ -289,7 +304,7 @@ def test_a_missing_file_is_an_error_even_after_a_restart(twins, nodes, tmp_path)
 def test_a_collection_outlives_its_creator_and_binds_empty_shards(nodes):
     program = (
         "import sys, ray, hei_store; ray.init(sys.argv[1]);"
-        "hei_store.ShardedCollection('~/store', 'bound', shards=2, metric='dot')"
+        "hei_store.ShardedCollection.create('~/store', 'bound', shards=2, metric='dot')"
     )
     subprocess.run([sys.executable, "-c", program, nodes.cluster.address], check=True)
     first, rival = (ShardedCollection(name="bound", embedder=model(f"m{n}", n)) for n in (1, 2))
@@ -315,7 +330,7 @@ def test_a_collection_outlives_its_creator_and_binds_empty_shards(nodes):
 def test_default_recall_holds_and_resharding_survives_interruption(nodes):
     vectors, queries = topical(34_000), topical(200, seed=1)  # enough for two shards to train
     truth = [exact_top(vectors, query).astype(str) for query in queries]
-    store = ShardedCollection("~/store", "large", shards=1)
+    store = ShardedCollection.create("~/store", "large", shards=1)
     with store.bulk():
         store.upsert(map(str, range(len(vectors))), vectors)
         assert store.info().unsealed == len(vectors)
