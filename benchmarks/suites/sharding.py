@@ -64,7 +64,7 @@ def run(bench: Bench) -> Iterator[Table]:
         speed.add("one file", loading, *quality, "-", hybrid(single))
     with two_nodes():
         for shards in (1, 2, 4):
-            store = ShardedCollection.create(bench.scratch, shards=shards)
+            store = ShardedCollection(bench.scratch, shards=shards)
             loading = seconds(partial(load, store, corpus))
             store.stop()
             store = ShardedCollection(bench.scratch)

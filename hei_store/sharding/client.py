@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from math import inf
 from pathlib import Path
-from typing import Any, Self, TypeVar
+from typing import Any, TypeVar
 
 import ray
 
@@ -42,16 +42,22 @@ class Client(Collection):
         recall: float = DEFAULT_RECALL,
         embedder: Embedder | None = None,
         read_only: bool = False,
+        create: bool = True,
     ) -> None:
         self.name, self.recall = _checked_name(name), recall_target(recall)
         count = None if shards is None else whole_number("shards", shards)
-        _check_connected()
+        wanted = asked_for(config, metric, HEIConfig())
+        if not ray.is_initialized():
+            raise InputError("A ShardedCollection runs on Ray. Call ray.init() first.")
         self._folder = _running_folder(name) if path is None else folder_of(path, name)
         self._read_only, self._closed, self._loads = read_only, False, []
         self._has_model = embedder is not None
-        self._coordinator = _coordinator_of(self._folder)
+        self._coordinator = calls.named(
+            _RemoteCoordinator, self._folder + SUFFIX, num_cpus=0, max_task_retries=calls.RETRIES
+        )
         try:
-            self._shards, self._header = self._ask(Coordinator.open, count)
+            creating = wanted if create and not read_only else None
+            self._shards, self._header = self._ask(Coordinator.open, count, creating)
         except NotFoundError:
             ray.kill(self._coordinator)
             raise
@@ -59,25 +65,6 @@ class Client(Collection):
         self._contract = Contract(f"Collection {self._folder}", self.config, embedder)
         self._contract.check_config(asked_for(config, metric, self.config))
         self._contract.check_model(self._header)
-
-    @classmethod
-    def create(
-        cls,
-        path: str | os.PathLike[str],
-        name: str = "default",
-        *,
-        shards: int,
-        metric: Metric | None = None,
-        config: HEIConfig | None = None,
-        recall: float = DEFAULT_RECALL,
-        embedder: Embedder | None = None,
-    ) -> Self:
-        """Make a new collection on the live nodes, and open it. An old one is an `InputError`."""
-        folder, recall = folder_of(path, _checked_name(name)), recall_target(recall)
-        shape = whole_number("shards", shards), asked_for(config, metric, HEIConfig())
-        _check_connected()
-        _run(_coordinator_of(folder), folder, Coordinator.create, *shape)
-        return cls(path, name, recall=recall, embedder=embedder)
 
     # Reaching the shards
 
@@ -89,7 +76,9 @@ class Client(Collection):
 
     def _ask(self, work: Callable[..., T], *arguments: Any) -> T:
         self._check_open()
-        return _run(self._coordinator, self._folder, work, *arguments)
+        reply = self._coordinator.run.remote(calls.packed(work, *arguments))
+        answer: T = calls.results([reply], f"The coordinator of {self._folder}")[0]
+        return answer
 
     def _change(self, work: Callable[..., T], *arguments: Any) -> T:
         self._check_open(writing=True)
@@ -217,22 +206,6 @@ class _FirstShardEntries(Entries):
 
     def delete(self, keys: Sequence[str]) -> int:
         return self._write(Entries.delete, names("keys", keys))
-
-
-def _check_connected() -> None:
-    if not ray.is_initialized():
-        raise InputError("A ShardedCollection runs on Ray. Call ray.init() first.")
-
-
-def _coordinator_of(folder: str) -> calls.Actor:
-    name = folder + SUFFIX
-    return calls.named(_RemoteCoordinator, name, num_cpus=0, max_task_retries=calls.RETRIES)
-
-
-def _run(coordinator: calls.Actor, folder: str, work: Callable[..., T], *arguments: Any) -> T:
-    reply = coordinator.run.remote(calls.packed(work, *arguments))
-    answer: T = calls.results([reply], f"The coordinator of {folder}")[0]
-    return answer
 
 
 def _checked_name(name: str) -> str:

@@ -31,10 +31,9 @@ T = TypeVar("T")
 class ShardedCollection(Client):
     """A `Collection` spread over the Ray cluster that `ray.init` has connected to.
 
-    `path` is a folder on each node's disk. Only `create` makes a collection: one whose nodes are
-    all down looks like none, and opening it must not give an empty one. `shards`, if given, must
-    match. Without a `path`, the handle attaches to the running collection with this `name`. The
-    actors outlive their clients, until `stop`.
+    `path` is a folder on each node's disk. `shards` creates the collection if there is none, and
+    otherwise must match. Without a `path`, the handle attaches to the running collection with this
+    `name`. The actors outlive their clients, until `stop`.
 
     A write is all or nothing on each shard, and so for each source, but not across shards; after a
     `StorageError`, repeat it. A shard that is down or missing is a `StorageError` too.

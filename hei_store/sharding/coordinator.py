@@ -57,8 +57,7 @@ class Coordinator:
                 raise StorageError(f"No live node has {self._folder}. Bring its nodes back.")
             if layout is None or not layout.shards:
                 raise NotFoundError(
-                    f"No live node has a collection in {self._folder}. Bring its nodes back, or"
-                    " make a new one with ShardedCollection.create."
+                    f"No live node has a collection in {self._folder}. To create one, pass shards=."
                 )
             self._existed = True
             shards = Shards.on(folder.holders(layout), self._folder, layout)
@@ -82,22 +81,19 @@ class Coordinator:
     def _all(self, shards: Shards, work: Callable[..., T], *arguments: Any) -> list[T]:
         return shards.write(self._term, work, [arguments] * len(shards))
 
-    def create(self, count: int, config: HEIConfig) -> None:
+    def open(self, count: int | None, config: HEIConfig | None) -> tuple[Shards, Header]:
+        """Given a `count` and a `config`, create the collection if there is none."""
         try:
-            self.shards()
+            shards = self.shards()
         except NotFoundError:
+            if count is None or config is None:
+                raise
             folder = Folder(self._folder)
             blank = folder.current() or Layout.first()
             self._tidy(folder, blank, [])
             new = self._created(folder, blank.successor(count), config)
             folder.mark(new.layout, new.nodes)
-        else:
-            raise InputError(
-                f"{self._folder} already holds a collection. Open it with ShardedCollection(...)."
-            )
-
-    def open(self, count: int | None) -> tuple[Shards, Header]:
-        shards = self.shards()
+            shards = self.shards()
         if count not in (None, len(shards)):
             raise MismatchError(
                 f"{self._folder} has {len(shards)} shards, not {count}."

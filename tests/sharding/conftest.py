@@ -14,7 +14,7 @@ def nodes():
 @pytest.fixture(scope="module")
 def running(nodes):
     """Starting actors is the slow part, so most tests share these."""
-    return ShardedCollection.create("~/store", "shared", shards=2)
+    return ShardedCollection("~/store", "shared", shards=2)
 
 
 @pytest.fixture

@@ -183,19 +183,17 @@ def test_opening_checks_what_is_recorded(running):
         ShardedCollection("~/store", "shared", shards=3)
     with pytest.raises(MismatchError, match="cosine"):
         ShardedCollection("~/store", "shared", metric="dot")
-    with pytest.raises(InputError, match="already holds a collection"):
-        ShardedCollection.create("~/store", "shared", shards=2)
     with pytest.raises(NotFoundError, match="is running"):
         ShardedCollection(name="absent")
     with pytest.raises(InputError, match="cannot name a folder"):
         ShardedCollection("~/store", "../up", shards=2)
 
 
-def test_opening_never_creates_since_unreachable_files_look_like_none(nodes):
-    with pytest.raises(NotFoundError, match="Bring its nodes back"):
-        ShardedCollection("~/store", "unseen", shards=1)
+@pytest.mark.parametrize("options", [{}, {"shards": 1, "create": False}])
+def test_opening_creates_nothing_unless_asked(nodes, options):
+    with pytest.raises(NotFoundError, match="pass shards="):
+        ShardedCollection("~/store", "unseen", **options)
     assert not nodes.files("store/unseen/*")
-    ShardedCollection.create("~/store", "unseen", shards=1).drop()
 
 
 def test_it_is_evaluated_like_a_single_file(twins):
@@ -304,7 +302,7 @@ def test_a_missing_file_is_an_error_even_after_a_restart(twins, nodes, tmp_path)
 def test_a_collection_outlives_its_creator_and_binds_empty_shards(nodes):
     program = (
         "import sys, ray, hei_store; ray.init(sys.argv[1]);"
-        "hei_store.ShardedCollection.create('~/store', 'bound', shards=2, metric='dot')"
+        "hei_store.ShardedCollection('~/store', 'bound', shards=2, metric='dot')"
     )
     subprocess.run([sys.executable, "-c", program, nodes.cluster.address], check=True)
     first, rival = (ShardedCollection(name="bound", embedder=model(f"m{n}", n)) for n in (1, 2))
@@ -330,7 +328,7 @@ def test_a_collection_outlives_its_creator_and_binds_empty_shards(nodes):
 def test_default_recall_holds_and_resharding_survives_interruption(nodes):
     vectors, queries = topical(34_000), topical(200, seed=1)  # enough for two shards to train
     truth = [exact_top(vectors, query).astype(str) for query in queries]
-    store = ShardedCollection.create("~/store", "large", shards=1)
+    store = ShardedCollection("~/store", "large", shards=1)
     with store.bulk():
         store.upsert(map(str, range(len(vectors))), vectors)
         assert store.info().unsealed == len(vectors)

@@ -37,7 +37,7 @@ def test_ray_is_never_started_unasked():
 import ray
 from hei_store import InputError, ShardedCollection
 try:
-    ShardedCollection.create("folder", shards=2)
+    ShardedCollection("folder", shards=2)
 except InputError as error:
     print(error, ray.is_initialized())
 """
