@@ -7,8 +7,9 @@ from numpy.typing import ArrayLike
 
 from hei_store.collection.handle import Handle
 from hei_store.core import calibration
+from hei_store.core.arrays import Array
 from hei_store.errors import InputError, NotFoundError
-from hei_store.indexing import audit
+from hei_store.indexing import audit, stored
 from hei_store.indexing.audit import Report
 from hei_store.storage import catalog
 from hei_store.storage.catalog import Header
@@ -22,6 +23,10 @@ class Care(Handle):
             raise InputError("Add records before calibrating.")
         checked = calibration.as_queries(queries, self.config.metric, dimension)
         self._mending(lambda: self._upkeep.calibrate_on(checked))
+
+    def calibration_queries(self) -> Array | None:
+        """The vectors that `calibrate` kept, if it has been called."""
+        return self._replica.view(stored.read_queries)
 
     def compact(self) -> None:
         """Rebuild the index and shrink the file, leaving no trace of deleted records in it."""

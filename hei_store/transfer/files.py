@@ -38,14 +38,16 @@ def export_file(
     """
     target = Path(file).expanduser()
     format = _format_of(target)
-    if target.exists():
-        raise InputError(f"{os.fspath(file)} already exists. Export to a new path.")
+
+    def check_is_new() -> None:
+        if target.exists():
+            raise InputError(f"{os.fspath(file)} already exists. Export to a new path.")
 
     def write(partial: Path) -> int:
         count = collection.count()
         entries = {name: collection.entries(name).find() for name in collection.namespaces()}
-        model = collection.fingerprint()
-        manifest = Manifest(collection.name, count, collection.config, model, entries)
+        model, queries = collection.fingerprint(), collection.calibration_queries()
+        manifest = Manifest(collection.name, count, collection.config, model, entries, queries)
 
         def each_row() -> Iterator[dict[str, Any]]:
             for done, record in enumerate(collection.records()):
@@ -56,6 +58,7 @@ def export_file(
         format.write(partial, rows.header_of(manifest), each_row())
         return count
 
+    check_is_new()
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=target.parent, prefix=".hei-") as folder:
@@ -63,6 +66,7 @@ def export_file(
             count = collection.at_one_commit(lambda: write(partial))
             with partial.open("r+b") as written:
                 os.fsync(written.fileno())
+            check_is_new()
             partial.replace(target)
     except OSError as error:
         raise StorageError(f"Cannot write {os.fspath(file)}: {error.strerror or error}.") from error

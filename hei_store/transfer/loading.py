@@ -7,6 +7,7 @@ from itertools import islice
 from typing import TypeAlias, TypeVar
 
 from hei_store.collection import Collection
+from hei_store.core.arrays import Array
 from hei_store.core.config import HEIConfig, Metric
 from hei_store.core.vectors import as_query
 from hei_store.errors import InputError
@@ -30,6 +31,7 @@ class Manifest:
     config: HEIConfig | None = None
     model: Fingerprint | None = None
     entries: dict[str, list[Entry]] = field(default_factory=dict)  # by namespace
+    queries: Array | None = None  # those given to `calibrate`
 
 
 @dataclass(frozen=True)
@@ -83,6 +85,8 @@ def load(
                 on_progress(done, count)
         for namespace, entries in manifest.entries.items():
             collection.entries(namespace).put(entries)
+        if count and manifest.queries is not None and collection.calibration_queries() is None:
+            collection.calibrate(manifest.queries)
     return ImportReport(name, count, replaced)
 
 

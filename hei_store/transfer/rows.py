@@ -33,6 +33,7 @@ def header_of(manifest: Manifest) -> dict[str, Any]:
         "config": manifest.config and manifest.config.to_dict(),
         "model": manifest.model and manifest.model.dumps(),
         "entries": manifest.entries,
+        "queries": None if manifest.queries is None else manifest.queries.tolist(),
     }
 
 
@@ -47,6 +48,7 @@ def manifest_of(header: Any) -> Manifest:
             HEIConfig.from_dict(header["config"]),
             Fingerprint.loads(header["model"]) if header.get("model") else None,
             {name: [Entry(*entry) for entry in listed] for name, listed in entries.items()},
+            as_floats(header["queries"], "The queries") if header.get("queries") else None,
         )
     except InputError:
         raise

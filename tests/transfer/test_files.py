@@ -1,4 +1,6 @@
 import json
+import re
+from contextlib import suppress
 from datetime import UTC, date, datetime
 
 import numpy as np
@@ -49,6 +51,49 @@ def test_a_round_trip_loses_nothing(path, tmp_path, suffix):
     assert import_file(file, path).replaced == 5
     with pytest.raises(MismatchError):
         Collection(path, "notes", embedder=Counting(seed=1).embedder)
+
+
+@FORMATS
+def test_calibration_queries_travel_but_do_not_replace_a_collections_own(path, tmp_path, suffix):
+    file = tmp_path / f"out{suffix}"
+    queries = np.random.default_rng(0).standard_normal((40, 2), np.float32)
+    with Collection() as old:
+        old.upsert(["a", "b"], np.eye(2))
+        old.calibrate(queries)
+        export_file(old, file)
+    import_file(file, path)
+    with Collection(path) as new:
+        assert np.array_equal(new.calibration_queries(), queries)
+        new.calibrate(-queries)
+        import_file(file, path)
+        assert np.array_equal(new.calibration_queries(), -queries)
+
+
+def test_a_flipped_bit_in_a_parquet_footer_is_refused_or_harmless(tmp_path):
+    file, store = tmp_path / "out.parquet", tmp_path / "new.hei"
+    with Collection(None, "notes") as old:
+        sync(old, chunks(a=["one", "two"]), Counting().embedder, name="s")
+        export_file(old, file)
+        data = file.read_bytes()
+        for word in (b"metadata", b"owner", b"text", b"notes", b"hei_store", b"counting"):
+            for match in re.finditer(word, data):
+                at = match.end() - 1
+                file.write_bytes(data[:at] + bytes([data[at] ^ 1]) + data[at + 1 :])
+                with suppress(InputError):
+                    import_file(file, store)
+                    with Collection(store, "notes", create=False) as new:
+                        assert everything(new) == everything(old)
+                    store.unlink()
+                assert not store.exists()
+
+
+def test_an_export_does_not_replace_a_file_that_appears_meanwhile(tmp_path):
+    file = tmp_path / "out.jsonl"
+    with Collection() as docs:
+        docs.upsert(["a"], [[1.0]])
+        with pytest.raises(InputError, match="already exists"):
+            export_file(docs, file, on_progress=lambda *_: file.write_text("theirs"))
+    assert file.read_text() == "theirs"
 
 
 @FORMATS
