@@ -29,6 +29,9 @@ def index(
     encoding: Annotated[
         str | None, Option(help="For text that is not Unicode, such as windows-1252.")
     ] = None,
+    reset: Annotated[
+        bool, Option("--reset", help="Drop the three options above, which a folder remembers.")
+    ] = False,
     dry_run: options.DryRun = False,
     model: options.Model = None,
     query_prompt: options.QueryPrompt = None,
@@ -65,6 +68,7 @@ def index(
             exclude=exclude or (),
             chunk_tokens=chunk_tokens,
             encoding=encoding,
+            reset=reset,
             dry_run=dry_run,
             on_progress=on_progress,
         )
@@ -98,6 +102,8 @@ def _show(report: "SyncReport", dry_run: bool, as_json: bool) -> None:
                 for source in sources:
                     output.say(output.plain(f"Would {verb} {output.short(source)}"))
         output.say(f"{report}{' This was a dry run.' if dry_run else ''}")
+        if report.excluding:
+            output.say(f"Excluded: {', '.join(report.excluding)}")
         if report.skipped:
             kinds = Counter(Path(source).suffix.lower() or "other" for source in report.skipped)
             common = ", ".join(f"{count:,} {kind}" for kind, count in kinds.most_common(5))

@@ -43,6 +43,7 @@ class SyncReport:
     removed: list[str] = field(default_factory=list)
     failed: dict[str, str] = field(default_factory=dict)  # why; their stored rows are kept
     skipped: list[str] = field(default_factory=list)  # files of kinds that have no reader
+    excluding: list[str] = field(default_factory=list)  # a folder's patterns, given or remembered
     embedded: int = 0  # chunks that went to the model
     reused: int = 0  # chunks written with a vector that was already known
 

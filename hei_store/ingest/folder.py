@@ -1,12 +1,13 @@
 """Keeping a collection in step with a folder of documents."""
 
 import hashlib
+import json
 import os
 from collections.abc import Iterable, Iterator
 from fnmatch import fnmatch
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from hei_store.collection import Collection
 from hei_store.errors import InputError, MissingExtraError, NotFoundError
@@ -23,9 +24,17 @@ from hei_store.ingest.readers import READERS, check_encoding
 from hei_store.ingest.splitting import Splitter
 from hei_store.ingest.vectors import NO_VECTOR
 from hei_store.local_model import LocalModel
-from hei_store.records import Record, listed
+from hei_store.records import Record, names
+from hei_store.storage.entries import Entry
 
 _OWNER = "folder:"  # followed by the folder's absolute path
+_OPTIONS = "folders"  # the namespace of entries that hold each folder's `_Options`
+
+
+class _Options(NamedTuple):
+    exclude: list[str]
+    chunk_tokens: int | None = None
+    encoding: str | None = None
 
 
 def sync_folder(
@@ -36,6 +45,7 @@ def sync_folder(
     exclude: Iterable[str] = (),
     chunk_tokens: int | None = None,
     encoding: str | None = None,
+    reset: bool = False,
     dry_run: bool = False,
     on_progress: OnProgress | None = None,
 ) -> SyncReport:
@@ -44,23 +54,46 @@ def sync_folder(
     Files are compared by content, and the model is loaded only if one has changed. A file or
     subfolder that cannot be read is listed in the report's `failed`, and keeps its stored chunks.
     Hidden names are left out, as are names and relative paths that match a pattern in `exclude`.
-    `encoding` applies to text that is not Unicode. A missing folder is a `NotFoundError`.
+    `encoding` applies to text that is not Unicode.
+
+    The collection remembers these three options for the folder, and later patterns add to earlier
+    ones, until a call with `reset`. A folder that is missing, or has lost every document as an
+    unmounted drive does, is a `NotFoundError`.
     """
     root = existing_folder(folder)
     check_encoding(encoding)
-    splitter = Splitter(model, chunk_tokens)
+    saved = _saved_options(collection, root)
+    kept = _Options([]) if reset else saved
+    patterns = [_relative(root, pattern) for pattern in names("exclude", exclude)]
+    options = _Options(
+        list(dict.fromkeys(kept.exclude + patterns)),
+        kept.chunk_tokens if chunk_tokens is None else chunk_tokens,
+        encoding or kept.encoding,
+    )
+    splitter = Splitter(model, options.chunk_tokens)
     sync = Sync(collection, _OWNER + _name(root), dry_run=dry_run)
     report, sources = sync.report, []
-    for path in _files(root, listed("exclude", exclude), report):
+    report.excluding = options.exclude
+    for path in _files(root, options.exclude, report):
         try:
             with path.open("rb") as file:
                 content = hashlib.file_digest(file, "sha256").hexdigest()
         except OSError as error:
             report.failed[_name(path)] = f"{error.strerror}."
             continue
-        load = partial(_chunks, root, path, content, splitter, encoding)
-        sources.append(Source(_name(path), digest(content, splitter.version, encoding), load))
+        load = partial(_chunks, root, path, content, splitter, options.encoding)
+        version = digest(content, splitter.version, options.encoding)
+        sources.append(Source(_name(path), version, load))
+    if not sources and not report.failed and collection.sources(_OWNER + _name(root)):
+        raise NotFoundError(
+            f"{os.fspath(folder)} has no documents left to index, so nothing was changed. If it is"
+            " on a drive, check that it is mounted. To remove its rows, use hei forget."
+        )
     _check_no_overlap(collection, root, sources)
+    if options != saved and not dry_run:  # now, so that an interrupted run can resume without them
+        if options.chunk_tokens != saved.chunk_tokens:
+            splitter.check()
+        collection.entries(_OPTIONS).put([Entry(_name(root), json.dumps(options, default=int))])
 
     def unread(source: str) -> bool:
         return any(str(place) in report.failed for place in (source, *Path(source).parents))
@@ -75,7 +108,10 @@ def forget_folder(
     name, known = _name(Path(folder).expanduser().resolve()), synced_folders(collection)
     if name not in known:
         raise NotFoundError(f"{name} is not indexed here. These are: {', '.join(known) or 'none'}.")
-    return Sync(collection, _OWNER + name, dry_run=dry_run).remove_all()
+    report = Sync(collection, _OWNER + name, dry_run=dry_run).remove_all()
+    if not dry_run:
+        collection.entries(_OPTIONS).delete([name])
+    return report
 
 
 def synced_folders(collection: Collection) -> list[str]:
@@ -99,14 +135,30 @@ def _name(path: str | Path) -> str:
     return os.fsencode(path).decode(errors="backslashreplace")
 
 
+def _saved_options(collection: Collection, root: Path) -> _Options:
+    entry = collection.entries(_OPTIONS).get([_name(root)]).get(_name(root))
+    return _Options([]) if entry is None else _Options(*json.loads(entry.value))
+
+
+def _relative(root: Path, pattern: str) -> str:
+    """A pattern without a leading ./ or `root`, or a final slash, any of which would not match."""
+    path = root / pattern
+    return path.relative_to(root).as_posix() if path.is_relative_to(root) else pattern
+
+
 def _files(root: Path, exclude: list[str], report: SyncReport) -> Iterator[Path]:
     """The files that have a reader. The others, and what cannot be listed, go in the report."""
 
     def wanted(path: Path) -> bool:
         return not path.name.startswith(".") and not any(
-            fnmatch(name, pattern.rstrip("/"))
+            fnmatch(name, pattern)
             for pattern in exclude
             for name in (path.name, path.relative_to(root).as_posix())
+        )
+
+    def reachable(path: Path) -> bool:
+        return path == root or (
+            path.is_relative_to(root) and wanted(path) and reachable(path.parent)
         )
 
     pending = [root]
@@ -121,7 +173,13 @@ def _files(root: Path, exclude: list[str], report: SyncReport) -> Iterator[Path]
             readable = path.suffix.lower() in READERS
             try:
                 if readable and path.is_file():
-                    yield path
+                    if path.is_symlink() and not reachable(path.resolve()):
+                        report.failed[_name(path)] = (
+                            "It is a link to a file that is outside the folder, hidden or"
+                            " excluded. Copy the file here, or exclude the link."
+                        )
+                    else:
+                        yield path
                 elif path.is_dir() and not path.is_symlink():  # links to folders can form loops
                     pending.append(path)
                 elif readable and not path.exists():
@@ -157,7 +215,7 @@ def _chunks(
         raise UnreadableError(str(error) or type(error).__name__) from error
     if hashlib.sha256(data).hexdigest() != content:
         raise UnreadableError("It changed while the folder was being indexed. Index it again.")
-    names = {"source": _name(path), "path": _name(path.relative_to(root).as_posix())}
+    origin = {"source": _name(path), "path": _name(path.relative_to(root).as_posix())}
     records = []
     for part in parts:
         line, counted = 1, 0
@@ -166,5 +224,5 @@ def _chunks(
             place: dict[str, Any] = {"line": line} if part.verbatim else {}
             if part.page is not None:
                 place["page"] = part.page
-            records.append(Record("", NO_VECTOR, chunk, names | place))
+            records.append(Record("", NO_VECTOR, chunk, origin | place))
     return records

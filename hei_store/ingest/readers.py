@@ -10,6 +10,12 @@ import webencodings
 from hei_store.errors import InputError, needs_extra
 from hei_store.ingest.engine import UnreadableError
 
+# The converter would run the text of these into that of their neighbours.
+_BLOCKS = [
+    "address", "aside", "button", "center", "details", "footer", "form", "header", "legend", "main",
+    "option", "summary", "title",
+]  # fmt: skip
+
 
 class Part(NamedTuple):
     """A run of text that no chunk crosses."""
@@ -23,23 +29,34 @@ class Part(NamedTuple):
 Reader: TypeAlias = Callable[[bytes, str | None], list[Part]]  # given bytes, and a legacy encoding
 
 
+def _standard_name(label: str | None) -> str | None:
+    encoding = webencodings.lookup(label or "")
+    return None if encoding is None else str(encoding.name)
+
+
 def check_encoding(name: str | None) -> None:
-    if name is not None and webencodings.lookup(name) is None:
+    if name is not None and _standard_name(name) is None:
         raise InputError(f"Unknown encoding {name!r}. Use a name like windows-1252 or shift_jis.")
 
 
 def decoded(data: bytes, legacy: str | None = None) -> str:
     """By the byte-order mark, or as UTF-8, or in the encoding that was named. Never by a guess."""
-    try:
-        text, _ = webencodings.decode(data, "utf-8", errors="strict")
-    except UnicodeDecodeError as error:
-        if legacy is None or webencodings.lookup(legacy) is None:
+    encodings = ["utf-8"] if legacy is None else ["utf-8", legacy]
+    if _standard_name(legacy) == "iso-2022-jp":  # its bytes are all ASCII, so would pass for UTF-8
+        encodings.reverse()
+    for encoding in encodings:
+        try:
+            text, _ = webencodings.decode(data, encoding, errors="strict")
+            break
+        except UnicodeDecodeError as error:
             line = error.object.count(b"\n", 0, error.start) + 1
-            raise UnreadableError(
-                f"Line {line} is not valid {error.encoding.upper()}. Save the file as UTF-8, or"
-                " name its encoding, as in --encoding windows-1252."
-            ) from error
-        text, _ = webencodings.decode(data, legacy, errors="strict")
+            fault = (
+                f"Line {line} is not valid {webencodings.decode(data, encoding)[1].name.upper()}"
+            )
+    else:
+        raise UnreadableError(
+            f"{fault}. Save the file as UTF-8, or name its encoding, as in --encoding windows-1252."
+        )
     if "\0" in text:
         raise UnreadableError(
             "It holds NUL bytes: it is binary, or UTF-16 with no byte-order mark. Save it as UTF-8."
@@ -61,14 +78,17 @@ def _read_html(data: bytes, legacy: str | None) -> list[Part]:
         from bs4.dammit import EncodingDetector
         from markdownify import MarkdownConverter
 
-    declared = EncodingDetector.find_declared_encoding(data, is_html=True)
-    page = BeautifulSoup(
-        decoded(data, legacy if declared == "utf-8" else declared or legacy), "lxml"
-    )
+    declared = _standard_name(EncodingDetector.find_declared_encoding(data, is_html=True))
+    # A declaration that could be read as ASCII is not in UTF-16, whatever it says.
+    if declared is not None and not declared.startswith("utf-"):
+        legacy = declared
+    page = BeautifulSoup(decoded(data, legacy), "lxml")
     for unseen in page(["script", "style", "template", "nav"]):
         unseen.extract()
-    for title in page("title"):
-        title.name = "p"
+    for block in page(_BLOCKS):
+        block.name = "div"
+    for raised in page("sup"):  # or ten cubed would read as 103
+        raised.insert(0, "^")
     converter = MarkdownConverter(
         heading_style="atx", strip=["a", "img"], escape_asterisks=False, escape_underscores=False
     )

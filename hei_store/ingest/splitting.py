@@ -15,7 +15,7 @@ from hei_store.core.config import whole_number
 from hei_store.errors import InputError, needs_extra
 from hei_store.local_model import LocalModel
 
-RECIPE = 1  # raise it when the same file would give other chunks, so that folders are split again
+RECIPE = 2  # raise it when the same file would give other chunks, so that folders are split again
 USUAL_TOKENS = 512  # longer chunks blur what they are about, even if the model can read them
 _SECTION_CHARACTERS_A_TOKEN = 12  # a section holds up to about three chunks of English
 _CONTEXT = 32  # characters after a break that decide its rank

@@ -77,6 +77,13 @@ def test_a_dry_run_lists_the_changes_and_creates_nothing(hei):
     assert not Path("store.hei").exists()
 
 
+def test_a_plain_second_run_says_what_it_still_leaves_out(hei):
+    hei("index", "notes", "--exclude", "deep")
+    again = hei("index", "notes").out
+    assert "0 added" in again and "Excluded: deep" in again
+    assert "1 added" in hei("index", "notes", "--reset").out
+
+
 def test_an_unreadable_file_is_named_and_gives_exit_code_1(hei):
     Path("notes/bad.pdf").write_text("not a PDF")
     code, out, err = hei("index", "notes")

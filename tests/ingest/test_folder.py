@@ -175,9 +175,9 @@ def test_folders_never_remove_or_duplicate_each_others_rows(docs, folder, model)
     sync_folder(docs, other, model)
     with pytest.raises(InputError, match="already indexed as part of"):
         sync_folder(docs, folder / "deep", model)
-    (other / "README.md").unlink()
+    (other / "README.md").rename(other / "new.md")
     sync_folder(docs, other, model)
-    assert held(docs) == {"deep/README.md": ["About deep"]}
+    assert held(docs) == {"deep/README.md": ["About deep"], "new.md": ["About notes2"]}
 
 
 def test_hidden_excluded_and_unknown_files_are_left_out(docs, folder, model):
@@ -187,3 +187,66 @@ def test_hidden_excluded_and_unknown_files_are_left_out(docs, folder, model):
     report = sync_folder(docs, folder, model, exclude=["deep/", "*.tmp.md"])
     assert list(held(docs)) == ["a.md"]
     assert [Path(name).name for name in report.skipped] == ["loop", "photo.png"]
+
+
+def test_a_folder_that_looks_unmounted_keeps_its_rows(docs, folder, model):
+    assert not sync_folder(docs, folder, model).failed
+    (folder / "a.md").write_text("kept")
+    sync_folder(docs, folder, model)
+    (folder / "a.md").rename(folder / ".keep")
+    with pytest.raises(NotFoundError, match=r"mounted.*hei forget"):
+        sync_folder(docs, folder, model)
+    assert held(docs) == {"a.md": ["kept"]}
+
+
+def test_a_link_cannot_bring_in_a_file_that_is_outside_hidden_or_excluded(docs, folder, model):
+    (folder / ".git").mkdir()
+    for number, name in enumerate(("a.md", "../key", ".env", ".git/config", "deep/draft.md")):
+        (folder / name).write_text(name)
+        (folder / f"{number}.txt").symlink_to(name)
+    report = sync_folder(docs, folder, model, exclude=["deep"])
+    assert held(docs) == {"a.md": ["a.md"], "0.txt": ["a.md"]}
+    assert len(report.failed) == 4
+
+
+@pytest.mark.parametrize("pattern", ["./deep", "./deep/*.md", "{}/deep/"])
+def test_an_excluded_path_may_be_written_as_a_shell_completes_it(docs, folder, model, pattern):
+    for name in ("a.md", "deep/draft.md"):
+        (folder / name).write_text(name)
+    sync_folder(docs, folder, model, exclude=[pattern.format(folder)])
+    assert list(held(docs)) == ["a.md"]
+
+
+def test_a_folders_options_are_remembered_until_reset(docs, folder, model):
+    (folder / "a.txt").write_bytes(f"Café {prose(20)}".encode("cp1252"))
+    for name in ("secret.md", "draft.md"):
+        (folder / name).write_text(name)
+    sync_folder(docs, folder, model, exclude=["secret*"], chunk_tokens=32, encoding="windows-1252")
+    sync_folder(docs, folder, model, exclude=["draft*"])
+    sync_folder(docs, folder, model, exclude=["x"], chunk_tokens=64, dry_run=True)
+    with pytest.raises(InputError, match="at most 256"):
+        sync_folder(docs, folder, model, chunk_tokens=999)
+    report = sync_folder(docs, folder, model)
+    assert (report.unchanged, report.added) == ([str(folder / "a.txt")], [])
+    assert report.excluding == ["secret*", "draft*"]
+    assert len(sync_folder(docs, folder, model, reset=True).added) == 2
+    assert sync_folder(docs, folder, model, exclude=["secret*"]).excluding == ["secret*"]
+    forget_folder(docs, folder)
+    assert docs.namespaces() == []
+
+
+@pytest.mark.parametrize(
+    ("page", "codec", "text"),
+    [
+        ('<meta charset="utf-16"><p>café!!</p>', "cp1252", "café!!"),
+        ('<meta charset="utf8"><p>café</p>', "cp1252", "café"),
+        ('<meta charset="iso-2022-jp"><p>日本語</p>', "iso-2022-jp", "日本語"),
+        ('<meta charset="iso-2022-jp"><p>日本語</p>', "utf-8", "日本語"),
+        ("<p>10<sup>3</sup> m</p>", "utf-8", "10^3 m"),
+        ("<header>Top</header><main>Body</main>", "utf-8", "Top\n\nBody"),
+    ],
+)
+def test_html_is_not_garbled(docs, folder, model, page, codec, text):
+    (folder / "a.html").write_bytes(page.encode(codec))
+    sync_folder(docs, folder, model, encoding="windows-1252")
+    assert held(docs) == {"a.html": [text]}
