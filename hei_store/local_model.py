@@ -2,6 +2,7 @@
 
 import os
 import threading
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, Literal
 
@@ -25,8 +26,15 @@ def _load(
 ) -> Any:
     with needs_extra("sentence-transformers"):
         import sentence_transformers
+        from huggingface_hub import try_to_load_from_cache
+    load = getattr(sentence_transformers, kind)
+    with suppress(OSError, ValueError):
+        # Asking the hub for news takes a dozen requests. But part of a model can load as another
+        # model, so the cache is trusted only if it has the file that is fetched after the weights.
+        if isinstance(try_to_load_from_cache(name, "1_Pooling/config.json"), str):
+            return load(name, device=device, local_files_only=True)
     try:
-        return getattr(sentence_transformers, kind)(name, device=device)
+        return load(name, device=device)
     except (OSError, ValueError) as error:
         raise NotFoundError(f"Cannot load the model {name}: {error}") from error
 

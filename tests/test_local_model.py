@@ -38,6 +38,14 @@ def test_the_default_model_loads_by_its_hub_name_and_finds_meaning(minilm):
     assert (passages @ minilm.embed_query("Where do birds migrate?")).argmax() == 1
 
 
+def test_a_downloaded_model_loads_without_asking_the_hub(minilm, caplog):
+    expected = minilm.embed_query(TEXT)
+    caplog.clear()
+    with caplog.at_level("INFO"):
+        np.testing.assert_allclose(LocalModel().embed_query(TEXT), expected, atol=1e-6)
+    assert "HTTP Request" not in caplog.text
+
+
 def test_a_relative_folder_still_loads_after_a_change_of_directory(minilm, saved, monkeypatch):
     monkeypatch.chdir(declaring(saved, {}).parent)
     model = LocalModel(saved.name)
