@@ -75,9 +75,6 @@ class Handle:
     def read_only(self) -> bool:
         return self._database.read_only
 
-    def _in_transaction(self) -> bool:
-        return self._database.in_transaction
-
     def info(self) -> CollectionInfo:
         return CollectionInfo.of(self._replica.latest_header())
 

@@ -26,6 +26,9 @@ from hei_store.retrieval.request import Options, Request, check_names, checked_q
 from hei_store.storage import rows
 from hei_store.storage.catalog import Header
 
+_PER_THREAD = 32  # queries that a thread takes at a time
+_LONG_SEARCH = 2500  # candidates for each hit
+
 
 def matching_rows(tree: Filter, reader: Reader) -> Array:
     """The numbers of the rows that pass a filter, in ascending order."""
@@ -110,15 +113,21 @@ class Reading(Handle):
         recall: float | None = None,
         **options: Unpack[Options],
     ) -> list[list[Hit]]:
-        """`search` for each row of a matrix, on a thread pool."""
+        """`search` for each row of a matrix, on a thread pool if the searches are long ones."""
         matrix, tree = as_matrix(vectors, self.config.metric), filters.parse(filter)
 
         def answer(part: slice) -> list[list[Hit]]:
             return [self.search(vector, k, tree, recall, **options) for vector in matrix[part]]
 
-        if self._in_transaction():  # other threads would wait for it, or see a later commit
-            return answer(slice(None))
-        return [hits for part in in_chunks(len(matrix), 32, answer) for hits in part]
+        if len(matrix) > _PER_THREAD and self._threads_help(matrix[0], k, tree, recall):
+            return [hits for part in in_chunks(len(matrix), _PER_THREAD, answer) for hits in part]
+        return answer(slice(None))
+
+    def _threads_help(self, query: Array, k: int, tree: FilterLike, recall: float | None) -> bool:
+        """Only the kernel runs without the GIL, so it must outweigh fetching the hits."""
+        if self._database.in_transaction:  # other threads would wait for it, or see a later commit
+            return False
+        return self.explain(query, k, tree, recall).candidates >= _LONG_SEARCH * max(k, 10)
 
     def explain(
         self, vector: ArrayLike, k: int = 10, filter: FilterLike = None, recall: float | None = None

@@ -13,7 +13,7 @@ from hei_store.core.vectors import unit
 SAMPLES_PER_ATOM = 48
 DAMPING = 0.5  # no damping, or full damping, needs 1.5 to 2 times the candidates
 ZERO = 8  # atoms are stored as 4-bit unsigned numbers around this
-_SPARSITY = (1, 1, 1, 4, 4, 4, 4, 4)  # atoms a row in each round: k-means, then sparse coding
+_SPARSITY = (1, 1) + (4,) * 8  # atoms a row in each round: k-means, then sparse coding
 _TAKEN = -(2**30)
 
 

@@ -8,8 +8,11 @@ from hei_store.core.jit import step
 from hei_store.core.pinning import kind_of
 
 KS = 10, 30, 100  # a smaller k is searched as the first, and its nearer rows are easier to find
-_FILTER_MARGIN = 0.02  # of depth, for a filter that excludes just the few nearest rows
 ByK = tuple[float, float, float]  # a setting at each of `KS`
+
+
+# A filter may hide this many of the nearest rows unnoticed, and so gets their depth and some more.
+_HIDDEN, _FILTER_MARGIN = 8, 0.02
 
 
 class Plan(NamedTuple):
@@ -40,5 +43,5 @@ def _at(settings: ByK, k: float) -> float:
 def settings_for(plan: Plan, k: int, selectivity: float) -> tuple[float, float]:
     """The depth and the slack. A filter's best rows rank lower overall, and may nearly tie."""
     if selectivity < 1:
-        return _at(plan.depths, k / selectivity) + _FILTER_MARGIN, plan.scan_slack
+        return _at(plan.depths, (k + _HIDDEN) / selectivity) + _FILTER_MARGIN, plan.scan_slack
     return _at(plan.depths, float(k)), _at(plan.slacks, float(k))

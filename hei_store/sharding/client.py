@@ -110,8 +110,8 @@ class Client(Collection):
         except StorageError as error:  # the write has committed, so it must not look failed
             logging.getLogger("hei_store").warning("The index was not updated: %s", error)
 
-    def _in_transaction(self) -> bool:
-        return False
+    def _threads_help(self, *_: object) -> bool:
+        return True  # a search mostly waits for the shards
 
     def _is_pinned(self) -> bool:
         """A dimension and a model never change once they are recorded."""

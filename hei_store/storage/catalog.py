@@ -1,6 +1,7 @@
 """The `collections` table: each collection's contract, counters and index layout."""
 
 import json
+from functools import lru_cache
 from sqlite3 import Connection
 from typing import NamedTuple
 
@@ -49,7 +50,12 @@ class Header(NamedTuple):
         return [(a, b) for a, b in ((0, self.split), (self.split, self.sealed)) if a < b]
 
     def parsed_config(self) -> HEIConfig:
-        return HEIConfig.from_dict(json.loads(self.config))
+        return _parsed(self.config)
+
+
+@lru_cache(maxsize=32)
+def _parsed(config: str) -> HEIConfig:
+    return HEIConfig.from_dict(json.loads(config))
 
 
 _COLUMNS = Header._fields[:-1]

@@ -132,3 +132,11 @@ def test_rankings_of_shards_merge_into_the_wholes(mode):
 def test_a_malformed_option_is_refused_even_by_an_empty_store(options, message):
     with pytest.raises(InputError, match=message):
         Collection().search(**{"vector": [1, 0]} | options)
+
+
+@pytest.mark.parametrize("recall", [0.9, 1.0], ids=["short searches", "long ones, on threads"])
+def test_search_many_gives_the_hits_of_single_searches(library, recall):
+    queries, search = library.queries[:70], library.docs.search
+    assert library.docs.search_many(queries, 5, recall=recall) == [
+        search(query, 5, recall=recall) for query in queries
+    ]

@@ -168,7 +168,8 @@ def test_a_backup_taken_during_writes_is_one_commit(indexed, path, tmp_path):
     assert len(list((tmp_path / "backups").iterdir())) == 5
 
 
-def test_search_many_stays_in_the_transaction_that_calls_it(path):
+def test_search_many_stays_in_the_transaction_that_calls_it(path, monkeypatch):
+    monkeypatch.setattr("hei_store.collection.reading._LONG_SEARCH", 0)
     with Collection(path) as docs, Collection(path) as other:
         docs.upsert(["a"], [[1, 0]])
 
