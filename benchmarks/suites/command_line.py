@@ -80,7 +80,7 @@ def real_folder(bench: Bench, model: LocalModel, loading: float) -> Table:
         total = seconds(lambda: reports.append(sync_folder(collection, folder, model)))
     (report,) = reports
     table = Table(
-        f"Indexing a random sample of {origin}, after {loading:.1f} s to load the model",
+        f"Indexing a random sample of the documents, after {loading:.1f} s to load the model",
         ["Files", "MB", "Chunks embedded", "Total s", "In the model s", "In the model %"],
     )
     share = 100 * sum(in_model) / total

@@ -149,10 +149,12 @@ def _growth(bench: Bench, dictionary: Corpus, qqp: Corpus) -> Table:
     )
     table = Table("Growth (target: at most 12 times)", ["Rows", "Load, s", "Open, MB of memory"])
     for rows in (bench.rows(50_000), bench.rows(500_000)):
-        path = bench.scratch / f"growth {rows}.hei"
-        with Collection(path) as docs:
-            taken = load(docs, _part(both, rows))
-        table.add(rows, taken, reopen(path, both.queries, "warm")[1] / 1e6)
+        path, taken = bench.scratch / f"growth {rows}.hei", []
+        for _ in range(2):  # the disk's speed varies, so each size keeps its better round
+            path.unlink(missing_ok=True)
+            with Collection(path) as docs:
+                taken.append(load(docs, _part(both, rows)))
+        table.add(rows, min(taken), reopen(path, both.queries, "warm")[1] / 1e6)
     table.add("Times", *(large / small for small, large in [*zip(*table.rows, strict=True)][1:]))
     return table
 

@@ -147,6 +147,15 @@ class LlamaIndex:
         ]
 
 
+class OwnIndex(LlamaIndex):
+    """Our index class, which writes all of the nodes at once."""
+
+    def open(self, nodes: list[TextNode] | None = None) -> None:
+        model = LlamaLookup(table=self.model, embed_batch_size=2048)
+        self.index = llama_index.HEIVectorStoreIndex(nodes, path=self.path, embed_model=model)
+        self.close = self.index.close
+
+
 Driver = LangChain | LlamaIndex
 
 
@@ -186,7 +195,12 @@ def _compare(kind: type[Driver], corpus: Corpus, scratch: Path) -> Table:
     both = ours, theirs
     title = f"Through {kind.__name__}: {len(rows):,} qqp rows, default settings"
     table = Table(title, ["", "hei_store", "Chroma", "Times faster"])
-    _add_times(table, "Load, s", [_load(driver, rows) for driver in both])
+    loads = [_load(driver, rows) for driver in both]
+    _add_times(table, "Load, s", loads)
+    if kind is LlamaIndex:
+        own_index = OwnIndex(True, scratch / "own-index", model)
+        _add_times(table, "Load with HEIVectorStoreIndex, s", [_load(own_index, rows), loads[1]])
+        own_index.close()
     _add_times(table, "Open and first query, s", [_reopen(d, questions[0]) for d in both])
     for k, mmr in [*((k, False) for k in DEPTHS), (10, True)]:
         retrievers = [driver.retriever(k, mmr) for driver in both]

@@ -62,7 +62,8 @@ class State:
         old, size = self.snapshot, self.layout.slots_before(header.next_row)
         generation, room, segments, calibration = old.generation, self.room, [], old.calibration
         if size > len(room.terms):
-            room = generation.allocate(2 * size)
+            # Spare room costs memory up to the next huge page, so it waits until rows arrive.
+            room = generation.allocate(2 * size if old.size else size + PAGE)
             room.fill(slice(old.size), old.codes)
         if self.from_file:
             if old.size < header.sealed:
