@@ -4,7 +4,6 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
-import chromadb
 import lancedb
 import numpy as np
 import pyarrow as pa
@@ -12,7 +11,7 @@ from lancedb.index import FTS, HnswSq
 from langchain_chroma import Chroma
 
 from benchmarks.harness import Bench, Corpus, Table, exact_top, recall, seconds, time_each
-from benchmarks.suites.frameworks import COSINE, Lookup
+from benchmarks.suites.frameworks import COSINE, Lookup, chroma_client
 from hei_store import Collection, HEIVectorStore
 
 ROWS, ASKED, CHUNKS = 100_000, 300, 10
@@ -162,8 +161,7 @@ def run(bench: Bench) -> Iterator[Table]:
         docs.upsert(ids, corpus.vectors, corpus.texts, metadatas, sources)
         yield _options(corpus, docs)
         yield _hybrid(bench, corpus, docs)
-        settings = chromadb.Settings(anonymized_telemetry=False)
-        client = chromadb.PersistentClient(bench.scratch / "chroma", settings)
+        client = chroma_client(bench.scratch / "chroma")
         chroma = Chroma("docs", model, client=client, collection_configuration=COSINE)
         for start in range(0, len(ids), size := client.get_max_batch_size()):
             part = slice(start, start + size)

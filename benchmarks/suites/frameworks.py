@@ -61,7 +61,7 @@ class LlamaLookup(BaseEmbedding):
     _get_text_embedding = _get_query_embedding
 
 
-def _chroma_client(path: Path) -> Any:
+def chroma_client(path: Path) -> Any:
     return chromadb.PersistentClient(path, chromadb.Settings(anonymized_telemetry=False))
 
 
@@ -82,7 +82,7 @@ class LangChain:
             )
             self.close = self.store.close
         else:
-            client = _chroma_client(self.path)
+            client = chroma_client(self.path)
             options = {"client": client, "collection_configuration": COSINE}
             self.store = (
                 Chroma.from_documents(documents, self.model, **options)
@@ -123,7 +123,7 @@ class LlamaIndex:
             store = llama_index.HEIVectorStore(path=self.path)
             self.close = store.close
         else:
-            client = _chroma_client(self.path)
+            client = chroma_client(self.path)
             store = ChromaVectorStore(
                 client.get_or_create_collection("bench", configuration=COSINE)
             )

@@ -9,7 +9,6 @@ from functools import partial
 from pathlib import Path
 
 import apsw  # many builds of Python cannot load SQLite extensions
-import chromadb
 import lancedb
 import numpy as np
 import pyarrow as pa
@@ -18,7 +17,7 @@ from lancedb.index import BTree, HnswSq
 
 from benchmarks import sets
 from benchmarks.harness import Bench, Corpus, Table, exact_top, figure, recall, seconds, time_each
-from benchmarks.suites.frameworks import COSINE, Lookup
+from benchmarks.suites.frameworks import COSINE, Lookup, chroma_client
 from hei_store import HEIVectorStore
 
 SHAPES = (1000, 384), (10_000, 384), (100_000, 384), (20_000, 768), (20_000, 1536)
@@ -48,7 +47,7 @@ class Chroma:
     settings = (None,)  # its default of ef_search 100; a new one applies only after a restart
 
     def __init__(self, path: Path, _: Corpus) -> None:
-        self.client = chromadb.PersistentClient(path, chromadb.Settings(anonymized_telemetry=False))
+        self.client = chroma_client(path)
         self.rows = self.client.create_collection("bench", configuration=COSINE)
 
     def load(self, ids: list[str], vectors: np.ndarray, texts: list[str]) -> None:

@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from hei_store.core import calibration, generation
-from hei_store.core.arrays import Array, aligned, pack
+from hei_store.core.arrays import Array, aligned
 from hei_store.core.config import DEFAULT_RECALL, HEIConfig, recall_target, whole_number
 from hei_store.core.generation import Generation
 from hei_store.core.jit import in_chunks
@@ -42,8 +42,7 @@ class HEIIndex:
         learned = Generation.learn(config, matrix[generation.sample_of(config, rows)], rows)
         codes = learned.encode(matrix)
         segment = Segment.of(learned, 0, rows, learned.invert(codes.features, 0))
-        live = Allowed(pack(np.ones(rows, bool)), rows)
-        snapshot = Snapshot(learned, codes, live, [segment], vectors=matrix)
+        snapshot = Snapshot(learned, codes, Allowed.every(rows), [segment], vectors=matrix)
         return cls(snapshot.calibrated(matrix[calibration.sample_queries(rows)], stored=True))
 
     def __len__(self) -> int:

@@ -4,11 +4,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from hei_store.core.arrays import LINE, Array
+from hei_store.core.arrays import Array
 from hei_store.core.codes import Codes, Frame
 from hei_store.core.jit import f32, kernel, u64
 from hei_store.core.query import QuerySpace, code_score, prepare, query_space
-from hei_store.core.simd import prefetch
+from hei_store.core.simd import prefetch_row
 from hei_store.core.vectors import DOT, EUCLIDEAN
 
 _BLOCK = 1024  # rows that stay in cache while each query vector passes over them
@@ -38,8 +38,7 @@ def _bound(
             query, low, high = prepare(frame, queries[q], space), out.low[q], out.high[q]
             for at in range(u64(start), u64(stop)):
                 if q == 0 and at + u64(_AHEAD) < u64(stop):
-                    for line in range(codes.int8.shape[1] // LINE):
-                        prefetch(codes.int8, slots[at + u64(_AHEAD)], line)
+                    prefetch_row(codes.int8, slots[at + u64(_AHEAD)])
                 score, error = code_score(query, codes, slots[at], f32(spread))
                 low[at], high[at] = score - error, score + error
 

@@ -13,7 +13,7 @@ from hei_store.core.arrays import LINE, Array, aligned, sparse
 from hei_store.core.codes import Codes
 from hei_store.core.jit import f32, i32, i64, routine, step, u64
 from hei_store.core.query import Query, bound_by_sketch, closeness, code_score
-from hei_store.core.simd import at_least, count_bits, lowest_bit, prefetch
+from hei_store.core.simd import at_least, count_at_least, lowest_bit, prefetch, prefetch_row
 
 # What `Funnel.tally` counts.
 PATH, PROBES, CANDIDATES, REFINED, SHORTLISTED = range(5)
@@ -61,8 +61,7 @@ def _refine(query: Query, codes: Codes, funnel: Funnel, count: int, k: int, spre
     kept, refined, ahead = u64(funnel.tally[SHORTLISTED]), 0, _CODE_LINES_AHEAD // lines + 1
     for c in range(count + ahead):
         if c < count and bounds[c] >= leaders[0]:
-            for line in range(lines):
-                prefetch(codes.int8, slots[c], line)
+            prefetch_row(codes.int8, slots[c])
             prefetch(codes.terms, slots[c], 0)
         at = u64(c - ahead)
         if c >= ahead and bounds[at] >= leaders[0]:
@@ -90,19 +89,11 @@ def _choose(funnel: Funnel, count: int, least: float) -> int:
 
 
 @step
-def _reaching(bounds: Array, count: int, least: float) -> int:
-    reached = 0
-    for start in range(0, count, 64):
-        reached += count_bits(at_least(bounds, start, least))
-    return reached
-
-
-@step
 def _cut(bounds: Array, count: int, low: float, high: float, wanted: int) -> float:
     """A bound from `low` to `high` that about `wanted` candidates reach, and no fewer."""
     for _ in range(16):
         middle = f32(0.5) * low + f32(0.5) * high
-        reached = _reaching(bounds, count, middle)
+        reached = count_at_least(bounds, count, middle)
         low, high = (middle, high) if reached >= wanted else (low, middle)
         if wanted <= reached <= wanted + wanted // 2:
             break
@@ -147,7 +138,7 @@ def narrow(query: Query, codes: Codes, funnel: Funnel, count: int, k: int, slack
     wanted = k + k // 2 + 4
     while True:
         least = low = max(low, funnel.heap_scores[0])
-        if low < high and _reaching(bounds, count, low) > 2 * wanted:
+        if low < high and count_at_least(bounds, count, low) > 2 * wanted:
             least = high = _cut(bounds, count, low, high, wanted)
         chosen = _choose(funnel, count, least)
         _refine(query, codes, funnel, chosen, k, spread)

@@ -14,7 +14,15 @@ from hei_store.core.atoms import Atoms, atom_norm, code_offset
 from hei_store.core.hyperedges import pair_key
 from hei_store.core.jit import f32, i32, i64, step, u64
 from hei_store.core.query import Query
-from hei_store.core.simd import activate_one, at_least, count_bits, damp, lowest_bit, prefetch
+from hei_store.core.simd import (
+    activate_one,
+    at_least,
+    count_at_least,
+    count_bits,
+    damp,
+    lowest_bit,
+    prefetch_row,
+)
 
 MAX_PROBES = 32_768  # in one round
 NO_FLOOR = 511  # above any promise
@@ -63,9 +71,8 @@ def expected_promise(closeness: float, fit: float) -> float:
 def _mean_of_strongest(levels: Array) -> float:
     low, high = 0, 256  # at least `_STRONGEST` atoms reach the one, and fewer the other
     while high - low > 1:
-        middle, reached = (low + high) >> 1, 0
-        for start in range(0, len(levels), 64):
-            reached += count_bits(at_least(levels, start, middle))
+        middle = (low + high) >> 1
+        reached = count_at_least(levels, len(levels), middle)
         low, high = (middle, high) if reached >= _STRONGEST else (low, middle)
     excess = i32(0)
     for a in range(len(levels)):
@@ -128,8 +135,7 @@ def pairs_between(atoms: Atoms, space: ProbeSpace, floor: int, ceiling: int) -> 
     leaders, listed, pairs = space.strong[: _list_leaders(space, floor)], u64(0), 0
     for i in range(-_ROWS_AHEAD, len(leaders)):
         if i + _ROWS_AHEAD < len(leaders):
-            for line in range(len(levels) // 64):
-                prefetch(atoms.gram, leaders[i + _ROWS_AHEAD], line)
+            prefetch_row(atoms.gram, leaders[i + _ROWS_AHEAD])
         if i < 0:
             continue
         leader = leaders[i]

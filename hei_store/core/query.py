@@ -17,7 +17,14 @@ from hei_store.core.codes import (
     sketch_lines,
 )
 from hei_store.core.jit import f32, i32, step, u64
-from hei_store.core.simd import BATCH, SKETCHES_AHEAD, bit_plane, dot_code, prefetch, score_sketches
+from hei_store.core.simd import (
+    BATCH,
+    SKETCHES_AHEAD,
+    bit_plane,
+    dot_code,
+    prefetch_row,
+    score_sketches,
+)
 from hei_store.core.vectors import EUCLIDEAN, dot
 
 SKETCH_ROOM = SKETCHES_AHEAD + BATCH
@@ -94,8 +101,7 @@ def bound_by_sketch(
     for c in range(u64(count), u64(count + SKETCH_ROOM)):
         slots[c] = last
     for c in range(min(count, SKETCHES_AHEAD)):
-        for line in range(len(query.space.planes)):
-            prefetch(sketches, slots[c], line)
+        prefetch_row(sketches, slots[c])
     for start in range(0, count, BATCH):
         score_sketches(sketches, slots, start, query.space.planes, by, out)
     for c in range(count):

@@ -14,7 +14,8 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from hei_store.core.arrays import LINE
+from hei_store.core.arrays import LINE, Array
+from hei_store.core.jit import step
 
 Value = Any
 I1, I8, I16, I32, I64 = map(ir.IntType, (1, 8, 16, 32, 64))
@@ -136,6 +137,12 @@ def prefetch(e: _Emitter, array: Value, index: Value, line: Value) -> None:
     e.prefetch(e.skip(e.at(array, index), line, LINE))
 
 
+@step
+def prefetch_row(rows: Array, row: int) -> None:
+    for line in range(rows.shape[1] * rows.itemsize // LINE):
+        prefetch(rows, row, line)
+
+
 @_instruction(types.void)
 def copy_line(e: _Emitter, target: Value, to: Value, source: Value, start: Value) -> None:
     """Copy 64 bytes from `source[start]` onwards to `target[to]` onwards."""
@@ -171,6 +178,15 @@ def at_least(e: _Emitter, values: Value, start: Value, least: Value) -> Value:
     block = e.load(e.at(values, start), Vector(I8, 64))
     bits = e.ir.bitcast(e.ir.icmp_unsigned(">=", block, e.spread(e.ir.trunc(least, I8), 64)), I64)
     return e.ir.select(e.ir.icmp_signed(">", least, I64(255)), I64(0), bits)
+
+
+@step
+def count_at_least(values: Array, count: int, least: float) -> int:
+    """How many of the first `count` values, rounded up to 64, reach `least`."""
+    reached = 0
+    for start in range(0, count, 64):
+        reached += count_bits(at_least(values, start, least))
+    return reached
 
 
 @_instruction(types.void)

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from hei_store.core import calibration, heap, narrowing, overlap, search, vectors
-from hei_store.core.arrays import Array, bitmap_of, population, unpack
+from hei_store.core.arrays import Array, bitmap_of, pack, population, unpack
 from hei_store.core.calibration import Calibration
 from hei_store.core.candidates import NO_LISTS, Lists
 from hei_store.core.codes import Codes
@@ -65,6 +65,10 @@ class Allowed(NamedTuple):
     @classmethod
     def of(cls, bitmap: Array) -> "Allowed":
         return cls(bitmap, population(bitmap))
+
+    @classmethod
+    def every(cls, size: int) -> "Allowed":
+        return cls(pack(np.ones(size, bool)), size)
 
 
 def _scratch(width: int, atoms: int, slots: int, k: int) -> Pinned[Scratch]:
@@ -151,6 +155,10 @@ class Snapshot:
 
     def plan(self, recall: float, budget: int = 0) -> Pinned[Plan]:
         return self._plans(recall, budget)
+
+    def scan_plan(self, recall: float) -> Pinned[Plan]:
+        """The plan that meets `recall` without probing."""
+        return _planner(None, False)(recall, 0)
 
     def shortlist(self, query: Array, k: int, plan: Pinned[Plan], allowed: Allowed) -> Array:
         """Slots that include the top `k`, for stage 2. Valid until this thread's next search."""

@@ -5,7 +5,6 @@ hides the query's own neighbourhood, the answers share few hyperedges with the q
 scan is sure to find them.
 """
 
-from dataclasses import replace
 from math import ceil
 
 import numpy as np
@@ -30,4 +29,4 @@ def plan_among(snapshot: Snapshot, query: Array, recall: float, allowed: Allowed
         near = snapshot.shortlist(query, ceil(_EXPECTED / share), snapshot.plan(0.5), snapshot.live)
         if 3 * np.count_nonzero(holds(allowed.bitmap, near)) >= share * len(near):
             return snapshot.plan(recall)
-    return replace(snapshot, calibration=None).plan(recall)  # with no calibration, a plan scans
+    return snapshot.scan_plan(recall)

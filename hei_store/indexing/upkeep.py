@@ -14,7 +14,7 @@ from typing import NamedTuple
 import numpy as np
 
 from hei_store.core import calibration, generation, postings
-from hei_store.core.arrays import Array, pack
+from hei_store.core.arrays import Array
 from hei_store.core.calibration import Calibration
 from hei_store.core.config import HEIConfig
 from hei_store.core.generation import Generation
@@ -178,7 +178,7 @@ class Upkeep:
             sampled = queries is None
             if queries is None:
                 queries = self._vectors(start, found[calibration.sample_queries(size)])
-            snapshot = Snapshot(learned, codes, Allowed(pack(np.ones(size, bool)), size), [])
+            snapshot = Snapshot(learned, codes, Allowed.every(size), [])
             hyperedges = snapshot.invert_tail()
             snapshot = snapshot.calibrated(queries, stored=sampled)
             return _Built(snapshot, found, hyperedges, postings.merge(*texts))

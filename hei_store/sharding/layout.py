@@ -16,7 +16,7 @@ import ray
 
 from hei_store.errors import StorageError
 from hei_store.sharding import calls
-from hei_store.storage.database import sync_folder
+from hei_store.storage.database import fsync_folder
 
 _MARKER = re.compile(r"([0-9a-f]{8})-(\d+)-of-(\d+)\.ready")
 _OURS = re.compile(rf"{_MARKER.pattern}|[0-9a-f]{{8}}-\d+-shard-\d+-of-\d+\.hei(-wal|-shm)?")
@@ -130,7 +130,7 @@ def _listing(folder: Path) -> dict[str, int]:
 def _mark(folder: Path, layout: Layout) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     (folder / layout.marker).touch()
-    sync_folder(folder)
+    fsync_folder(folder)
 
 
 def _remove(folder: Path, names: list[str]) -> None:

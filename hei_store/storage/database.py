@@ -285,7 +285,7 @@ class Database:
                 if self.path:
                     partial.chmod(self.path.stat().st_mode | 0o200)
                 partial.replace(target)
-            sync_folder(target.parent)
+            fsync_folder(target.parent)
 
         try:
             self.read(copy)
@@ -304,7 +304,7 @@ class Database:
             self.disconnect()
 
 
-def sync_folder(folder: Path) -> None:
+def fsync_folder(folder: Path) -> None:
     """Make a new name in it survive power loss. Windows neither needs nor allows this."""
     if os.name == "posix":
         descriptor = os.open(folder, os.O_RDONLY)
