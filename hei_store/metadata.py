@@ -73,24 +73,38 @@ def _from_json(fields: dict[str, Any]) -> Any:
 
 
 _encode = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
+_NOTHING: dict[str, Any] = {}
+_DIVIDER = {_TAG: 0}  # no value is stored as this, and inside a string its quotes would be escaped
+_DIVIDER_TEXT = f",{_encode(_DIVIDER)},"
 _decode_plain = json.JSONDecoder().raw_decode
 _decode_tagged = json.JSONDecoder(object_hook=_from_json).raw_decode
 
 
-def dumps(metadata: Mapping[str, Any] | None) -> str:
-    """Raises an `InputError` that names the key of any value that cannot be stored."""
+def as_json(metadata: Mapping[str, Any] | None) -> Any:
+    """In JSON's own types. An `InputError` names the key of any value that cannot be stored."""
     if metadata is None:
-        return EMPTY
+        return _NOTHING
     if type(metadata) is dict and _TAG not in metadata:  # most need no tags, so skip the copy
         for key, value in metadata.items():
             kind = type(value)
             if type(key) is not str or not (kind in _PLAIN or (kind is int and abs(value) < 2**63)):
                 break
         else:
-            return _encode(metadata) if metadata else EMPTY
+            return metadata
     if not isinstance(metadata, Mapping):
         raise InputError(f"Metadata must be a dict, not {type(metadata).__name__}.")
-    return _encode(_to_json(metadata, (), 0)) if metadata else EMPTY
+    return _to_json(metadata, (), 0)
+
+
+def encode_all(values: list[Any]) -> list[str]:
+    """The texts of many results of `as_json`, in one call of the encoder."""
+    parted = [_DIVIDER] * (2 * len(values) - 1)
+    parted[::2] = values
+    return _encode(parted)[1:-1].split(_DIVIDER_TEXT) if values else []
+
+
+def dumps(metadata: Mapping[str, Any] | None) -> str:
+    return _encode(as_json(metadata))
 
 
 def loads_all(texts: list[str]) -> list[dict[str, Any]]:

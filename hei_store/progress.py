@@ -2,14 +2,16 @@
 
 import os
 import threading
-from collections.abc import Iterator, Sequence
-from typing import Any, TypeVar
+import time
+from collections.abc import Iterator
+from itertools import chain, islice
+from typing import Any, Self, TypeVar
 
 from tqdm import tqdm
 
 T = TypeVar("T")
 DELAY = 1.0  # seconds
-_FEW = 10_000  # items that pass too quickly to be worth setting up a bar
+_FEW = 10_000  # items that pass too quickly to be worth counting
 
 
 class _Bar(tqdm):  # type: ignore[type-arg]
@@ -26,17 +28,39 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_renew_lock)
 
 
-def progress(what: str, total: int | None, unit: str = "rows") -> Any:
-    """A bar that shows only on a terminal, and only once the step has taken a second."""
-    return _Bar(desc=what, total=total, unit=f" {unit}", disable=None, delay=DELAY, leave=False)
+class Progress:
+    """A bar that shows only on a terminal, and is set up only once the step has taken a second."""
+
+    def __init__(self, what: str, total: int, unit: str = "rows") -> None:
+        self._labels: dict[str, Any] = {"desc": what, "total": total, "unit": f" {unit}"}
+        self._done, self._shows_at = 0, time.monotonic() + DELAY
+        self._bar: _Bar | None = None
+
+    def update(self, more: int) -> None:
+        self._done += more
+        if self._bar is not None:
+            self._bar.update(more)
+        elif time.monotonic() >= self._shows_at:
+            self._bar = _Bar(**self._labels, initial=self._done, disable=None, leave=False)
+
+    def close(self) -> None:
+        if self._bar is not None:
+            self._bar.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
 
 
-def tracked(what: str, items: Sequence[T]) -> Iterator[T]:
-    """The items, with a `progress` bar if there are many."""
-    if len(items) < _FEW:
-        yield from items
-        return
-    with progress(what, len(items)) as bar:
-        for start in range(0, len(items), _FEW):
-            yield from (part := items[start : start + _FEW])
-            bar.update(len(part))
+def tracked(what: str, items: Iterator[T], total: int) -> Iterator[T]:
+    """The `total` items, with a bar if there are many."""
+
+    def parts() -> Iterator[Iterator[T]]:
+        with Progress(what, total) as bar:
+            for start in range(0, total, _FEW):
+                yield islice(items, _FEW)
+                bar.update(min(_FEW, total - start))
+
+    return items if total < _FEW else chain.from_iterable(parts())

@@ -2,12 +2,8 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
-from operator import attrgetter
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
-import numpy as np
-
-from hei_store import metadata
 from hei_store.core.arrays import Array
 from hei_store.errors import InputError
 
@@ -43,21 +39,6 @@ class Hit(Record):
         return "\n".join(record.text or "" for record in self.window or (self,))
 
 
-class Fields(NamedTuple):
-    """A record without its vector, checked and as the file holds it."""
-
-    id: str
-    source: str | None
-    position: int | None
-    owner: str | None
-    metadata: str
-    text: str | None
-    payload: str | None
-
-
-_FIELDS = attrgetter(*Fields._fields)
-
-
 def checked_text(what: str, value: object, limit: int = MAX_NAME_CHARACTERS) -> str:
     """Return `value` if it is text that SQLite can hold, or raise an `InputError`."""
     if not isinstance(value, str):
@@ -76,14 +57,16 @@ def checked_text(what: str, value: object, limit: int = MAX_NAME_CHARACTERS) -> 
 
 def listed(name: str, values: Iterable[T]) -> list[T]:
     """Return `values` as a list. One string is refused, as it would pass for its letters."""
-    if isinstance(values, str | bytes | Mapping) or not isinstance(values, Iterable):
+    if type(values) not in (list, tuple) and (
+        isinstance(values, str | bytes | Mapping) or not isinstance(values, Iterable)
+    ):
         raise InputError(f"{name} must be a list, not a single {type(values).__name__}.")
     return list(values)
 
 
 def in_order(name: str, values: Iterable[T]) -> list[T]:
     """`listed` for values that pair up with vectors by position, which a set's would not."""
-    if isinstance(values, set | frozenset):
+    if isinstance(values, (set, frozenset)):
         raise InputError(f"{name} must be a list in the order of the records, not a set.")
     return listed(name, values)
 
@@ -91,71 +74,3 @@ def in_order(name: str, values: Iterable[T]) -> list[T]:
 def names(name: str, values: Iterable[str]) -> list[str]:
     """Check a list of ids or sources."""
     return [checked_text(f"Each of {name}", value) for value in listed(name, values)]
-
-
-def column(name: str, values: Iterable[T] | None, count: int) -> list[T | None]:
-    """One value for each of `count` records."""
-    if values is None:
-        return [None] * count
-    items: list[T | None] = in_order(name, values)
-    if len(items) != count:
-        raise InputError(f"There are {count} ids but {len(items)} {name}.")
-    return items
-
-
-def fields_of(rows: Iterable[tuple[Any, ...]]) -> list[Fields]:
-    """Check tuples in the order of `Fields`, with metadata as a dict. Errors name the row."""
-    checked = []
-    for row, (key, source, position, owner, values, text, payload) in enumerate(rows):
-        try:
-            if position is not None and not (
-                isinstance(position, int | np.integer) and abs(int(position)) < 2**62
-            ):
-                raise InputError(f"The position must be a whole number, not {position!r}.")
-            encoded = metadata.dumps(values)
-            room = MAX_RECORD_CHARACTERS - len(encoded)
-            if room < 0:
-                raise InputError(f"The metadata is over {MAX_RECORD_CHARACTERS:,} characters.")
-            text = None if text is None else checked_text("The text", text, room)
-            room -= len(text or "")
-            checked.append(
-                Fields(
-                    checked_text("The id", key),
-                    None if source is None else checked_text("The source", source),
-                    None if position is None else int(position),
-                    None if owner is None else checked_text("The owner", owner),
-                    encoded,
-                    text,
-                    None if payload is None else checked_text("The payload", payload, room),
-                )
-            )
-        except InputError as error:
-            raise InputError(f"Row {row}: {error}") from None
-    return checked
-
-
-def check_records(records: Iterable[Record]) -> list[Fields]:
-    """Check everything but the vectors, so that a fault shows before an embedder is paid."""
-    return fields_of(map(_unchecked_fields, records))
-
-
-def _unchecked_fields(record: Record) -> tuple[Any, ...]:
-    if not isinstance(record, Record):
-        raise InputError(f"Each record must be a Record, not {type(record).__name__}.")
-    return _FIELDS(record)
-
-
-def check_columns(
-    ids: Iterable[str],
-    texts: Iterable[str | None] | None,
-    metadatas: Iterable[Mapping[str, Any] | None] | None,
-    sources: Iterable[str | None] | None,
-) -> list[Fields]:
-    """`check_records` for records given as parallel lists."""
-    keys = in_order("ids", ids)
-    given = {"sources": sources, "metadatas": metadatas, "texts": texts}
-    columns = (column(name, values, len(keys)) for name, values in given.items())
-    return fields_of(
-        (key, source, None, None, values, text, None)
-        for key, source, values, text in zip(keys, *columns, strict=True)
-    )

@@ -10,7 +10,7 @@ import numpy as np
 from hei_store.core.arrays import Array
 from hei_store.errors import StorageError
 from hei_store.local_model import LocalModel
-from hei_store.progress import progress
+from hei_store.progress import Progress
 
 _BATCH, _SAVE_EVERY = 512, 32  # texts, and batches
 
@@ -25,7 +25,7 @@ def embed_cached(model: LocalModel, texts: Sequence[str], folder: Path | None, n
     stem = folder and folder / quote(owner, safe="") / name
     known, parts = _load(stem) if stem and stem.with_suffix(".json").exists() else ([], [])
     missing = sorted(set(texts).difference(known), key=lambda text: (len(text), text))
-    with progress(f"Embedding {name}", len(missing), "texts") as bar:
+    with Progress(f"Embedding {name}", len(missing), "texts") as bar:
         for batch, at in enumerate(range(0, len(missing), _BATCH), 1):
             parts.append(model.embed_passages(missing[at : at + _BATCH]))
             known += missing[at : at + _BATCH]

@@ -3,12 +3,14 @@
 import logging
 import os
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Self, TypeVar
 
 from hei_store.contract import Contract, asked_for
 from hei_store.core.config import DEFAULT_RECALL, HEIConfig, Metric, recall_target
 from hei_store.errors import DamagedIndexError, NotFoundError, StorageError
+from hei_store.indexing.building import Built
 from hei_store.indexing.reader import Reader
 from hei_store.indexing.replica import Replica
 from hei_store.indexing.upkeep import Upkeep
@@ -101,11 +103,15 @@ class Handle:
         """Call `work`, whose reads of records and entries all see one commit. It cannot write."""
         return self._database.read(lambda _: work())
 
-    def _tend(self, header: Header) -> None:
+    @property
+    def _indexes_now(self) -> bool:
+        return not self._loads and not self._database.read_only
+
+    def _tend(self, header: Header, ready: Built | None = None) -> None:
         """Take whatever steps of indexing the commit with this header has made due."""
-        if not self._loads and not self._database.read_only and self._upkeep.is_due(header):
+        if self._indexes_now and self._upkeep.is_due(header):
             try:
-                self._mending(self._upkeep.run)
+                self._mending(partial(self._upkeep.run, ready))
             except (StorageError, NotFoundError) as error:
                 # The write has committed, so it must not look failed. A later one tries again.
                 self._upkeep.postpone(header)

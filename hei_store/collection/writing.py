@@ -8,14 +8,16 @@ from typing import Any
 
 from numpy.typing import ArrayLike
 
-from hei_store import filters, metadata, records
+from hei_store import batches, filters, metadata
+from hei_store.batches import Batch, Fields
 from hei_store.collection.handle import Handle
 from hei_store.collection.reading import matching_rows
 from hei_store.core.arrays import Array
 from hei_store.core.vectors import as_matrix
 from hei_store.errors import InputError, NotFoundError
 from hei_store.filters import FilterLike
-from hei_store.records import Fields, Record, checked_text, names
+from hei_store.indexing import building
+from hei_store.records import Record, checked_text, in_order, listed, names
 from hei_store.storage import catalog, rows
 from hei_store.storage.catalog import Header
 
@@ -33,7 +35,7 @@ class Writing(Handle):
 
         An `InputError` names the first bad row, and nothing is written.
         """
-        self._write(records.check_columns(ids, texts, metadatas, sources), vectors)
+        self.write(batches.check_columns(ids, texts, metadatas, sources), vectors)
 
     def replace_source(
         self,
@@ -44,9 +46,9 @@ class Writing(Handle):
         metadatas: Iterable[Mapping[str, Any] | None] | None = None,
     ) -> None:
         """Make these the only chunks of `source`. A reader sees the old ones or the new ones."""
-        ids = records.in_order("ids", ids)
-        batch = records.check_columns(ids, texts, metadatas, [source] * len(ids))
-        self._write(batch, vectors, [checked_text("The source", source)])
+        ids = in_order("ids", ids)
+        batch = batches.check_columns(ids, texts, metadatas, [source] * len(ids))
+        self.write(batch, vectors, replacing=[checked_text("The source", source)])
 
     def put(
         self, batch: Iterable[Record], *, replacing: Iterable[str] = (), owner: str | None = None
@@ -55,46 +57,57 @@ class Writing(Handle):
 
         With an `owner`, it deletes only that owner's rows of them.
         """
-        batch = records.listed("The batch", batch)
-        checked = records.check_records(batch)
-        owner = None if owner is None else checked_text("The owner", owner)
-        vectors = [record.vector for record in batch]
-        self._write(checked, vectors, names("sources", replacing), owner)
+        batch = listed("The batch", batch)
+        checked = batches.check_records(batch)
+        self.write(checked, [record.vector for record in batch], replacing=replacing, owner=owner)
 
-    def _write(
+    def write(
         self,
-        batch: list[Fields],
+        batch: Batch,
         vectors: ArrayLike,
-        replacing: Sequence[str] = (),
+        *,
+        replacing: Iterable[str] = (),
         owner: str | None = None,
     ) -> None:
+        """`put` for an adapter, which has checked its records before paying to embed them."""
+        owner = None if owner is None else checked_text("The owner", owner)
+        sources = names("sources", replacing)
         matrix = as_matrix(vectors, self.config.metric)
         if len(matrix) != len(batch):
             raise InputError(f"There are {len(batch)} ids but {len(matrix)} vectors.")
-        last = {fields.id: row for row, fields in enumerate(batch)}
-        if len(last) < len(batch):
-            batch, matrix = [batch[row] for row in last.values()], matrix[list(last.values())]
-        self._commit(batch, matrix, replacing, owner)
+        if len(set(batch.ids)) < len(batch):
+            last = list({key: row for row, key in enumerate(batch.ids)}.values())
+            batch, matrix = batch.part(last), matrix[last]
+        self._commit(batch, matrix, sources, owner)
 
     def _commit(
-        self, batch: list[Fields], matrix: Array, replacing: Sequence[str], owner: str | None
+        self, batch: Batch, matrix: Array, replacing: Sequence[str], owner: str | None
     ) -> None:
-        """Write a checked batch of distinct ids."""
-        dimension = matrix.shape[1]
-        model = self._contract.model_to_record(dimension) if batch else None
+        """Write a batch of distinct ids."""
+        count, dimension = matrix.shape
+        model = self._contract.model_to_record(dimension) if count else None
+
+        def admit(header: Header) -> None:
+            self._contract.check_model(header)
+            self._contract.check_dimension(header, dimension, "row 0")
+            self.config.check_fits(dimension, header.slots + count)
 
         def write(sql: Connection, header: Header) -> Header:
-            if batch:
-                self._contract.check_model(header)
-                self._contract.check_dimension(header, dimension, "row 0")
-                self.config.check_fits(dimension, header.slots + len(batch))
-                header = header._replace(dimension=dimension)
+            if count:
+                admit(header)
+                if header.dimension is None:
+                    header = catalog.advance(sql, header._replace(dimension=dimension))
                 if model and header.model is None:
                     catalog.set_model(sql, header, model)
             doomed = rows.numbers_where(sql, header, "source", replacing, owner)
             return rows.change(sql, header, doomed, batch, matrix)
 
-        self._tend(self._replica.change(write))
+        commit = partial(self._replica.change, write)
+        if self._indexes_now and (empty := self._upkeep.empty_before(count)):
+            admit(empty)  # so that a refusal need not wait for the learning
+            self._tend(*building.while_writing(commit, self.config, matrix, batch.texts))
+        else:
+            self._tend(commit())
 
     def update_metadata(
         self, ids: Iterable[str], metadatas: Iterable[Mapping[str, Any]], *, merge: bool = True
@@ -103,10 +116,10 @@ class Writing(Handle):
 
         An unknown id is a `NotFoundError`, and nothing is written.
         """
-        changes = records.check_columns(ids, None, metadatas, None)
+        changes = batches.check_columns(ids, None, metadatas, None)
 
         def update(sql: Connection, header: Header) -> Header:
-            stored = rows.by_id(sql, header, [change.id for change in changes])
+            stored = rows.by_id(sql, header, changes.ids)
             updated: dict[str, Fields] = {}
             for change in changes:
                 if change.id not in stored:
@@ -114,9 +127,9 @@ class Writing(Handle):
                 old = updated.get(change.id) or Fields(*stored[change.id][1:-1])
                 kept = metadata.loads(old.metadata) if merge else {}
                 merged = kept | metadata.loads(change.metadata)
-                (updated[change.id],) = records.fields_of([old._replace(metadata=merged)])  # type: ignore[arg-type]
+                (updated[change.id],) = batches.checked(Batch.of([old._replace(metadata=merged)]))  # type: ignore[arg-type]
             vectors = [stored[key][-1] for key in updated]
-            return rows.change(sql, header, (), list(updated.values()), vectors)
+            return rows.change(sql, header, (), Batch.of([*updated.values()]), vectors)
 
         self._tend(self._replica.change(update))
 

@@ -1,18 +1,18 @@
 """`HEIIndex`: the engine over a matrix in memory."""
 
+from dataclasses import replace
 from typing import Self
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from hei_store.core import calibration, generation
+from hei_store.core import calibration
 from hei_store.core.arrays import Array, aligned
 from hei_store.core.config import DEFAULT_RECALL, HEIConfig, recall_target, whole_number
-from hei_store.core.generation import Generation
 from hei_store.core.jit import in_chunks
 from hei_store.core.pinning import Pinned
 from hei_store.core.plan import Plan
-from hei_store.core.snapshot import Allowed, Explanation, Segment, Snapshot
+from hei_store.core.snapshot import Explanation, Snapshot
 from hei_store.core.vectors import as_floats, as_matrix, as_query
 from hei_store.errors import InputError
 
@@ -39,11 +39,7 @@ class HEIIndex:
         config.check_fits(dimension, rows)
         matrix = aligned(given.shape, np.float32)
         in_chunks(rows, 16_384, lambda part: np.copyto(matrix[part], given[part]))
-        learned = Generation.learn(config, matrix[generation.sample_of(config, rows)], rows)
-        codes = learned.encode(matrix)
-        segment = Segment.of(learned, 0, rows, learned.invert(codes.features, 0))
-        snapshot = Snapshot(learned, codes, Allowed.every(rows), [segment], vectors=matrix)
-        return cls(snapshot.calibrated(matrix[calibration.sample_queries(rows)], stored=True))
+        return cls(replace(Snapshot.learn(config, matrix), vectors=matrix))
 
     def __len__(self) -> int:
         return len(self.vectors)

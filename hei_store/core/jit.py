@@ -8,9 +8,10 @@ reference counting: callers pass in every array, outputs included.
 import hashlib
 import logging
 import os
-from collections.abc import Callable
+import threading
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from functools import cache
 from pathlib import Path
 from typing import Any, TypeVar, cast
@@ -30,6 +31,7 @@ i32: Any = np.int32
 i64: Any = np.int64
 u64: Any = np.uint64
 
+_CORES = os.cpu_count() or 1
 _OPTIONS = {"nogil": True, "error_model": "numpy", "_nrt": False, "no_cfunc_wrapper": True}
 
 
@@ -99,11 +101,23 @@ def has(bitmap: Any, slot: int) -> Any:
     return bitmap[u64(slot) >> u64(6)] >> (u64(slot) & u64(63)) & u64(1)
 
 
+def _threads() -> int:
+    """Pools refuse work once the main thread has ended, though others may still be writing."""
+    allowed: int = min(numba.config.NUMBA_NUM_THREADS, _CORES)
+    return allowed if threading.main_thread().is_alive() else 1
+
+
 def in_chunks(count: int, size: int, work: Callable[[slice], T]) -> list[T]:
     """Call `work` on each `size` of `count` items, on up to `NUMBA_NUM_THREADS` threads."""
     chunks = [slice(start, min(start + size, count)) for start in range(0, count, size)]
-    threads = min(len(chunks), numba.config.NUMBA_NUM_THREADS, os.cpu_count() or 1)
-    if threads <= 1:
+    if len(chunks) <= 1 or _threads() == 1:
         return [work(chunk) for chunk in chunks]
-    with ThreadPoolExecutor(threads) as pool:  # one pool a call, so that none outlives a fork
+    with ThreadPoolExecutor(_threads()) as pool:  # one pool a call, so that none outlives a fork
         return list(pool.map(work, chunks))
+
+
+@contextmanager
+def meanwhile(work: Callable[[], T]) -> Iterator[Callable[[], T]]:
+    """Start `work` on another thread if one is allowed, and give what gets its result."""
+    with ThreadPoolExecutor(1) as pool:
+        yield work if _threads() == 1 else pool.submit(work).result

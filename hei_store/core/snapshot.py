@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, lru_cache
 from math import comb
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
@@ -14,7 +14,8 @@ from hei_store.core.arrays import Array, bitmap_of, pack, population, unpack
 from hei_store.core.calibration import Calibration
 from hei_store.core.candidates import NO_LISTS, Lists
 from hei_store.core.codes import Codes
-from hei_store.core.generation import Generation
+from hei_store.core.config import HEIConfig
+from hei_store.core.generation import Generation, sample_of
 from hei_store.core.narrowing import Funnel
 from hei_store.core.pinning import Pinned
 from hei_store.core.plan import EXACT, PLAN, Plan
@@ -101,6 +102,21 @@ class Snapshot:
     segments: Sequence[Segment]  # at most two, which cover the slots before the tail
     calibration: Calibration | None = None
     vectors: Array = field(default_factory=lambda: NO_VECTORS)  # only if `nearest` is to be used
+
+    @classmethod
+    def sealing(cls, learned: Generation, codes: Codes) -> Self:
+        """All of these slots, live and in one segment."""
+        size = len(codes.terms)
+        segment = Segment.of(learned, 0, size, learned.invert(codes.features, 0))
+        return cls(learned, codes, Allowed.every(size), [segment])
+
+    @classmethod
+    def learn(cls, config: HEIConfig, matrix: Array) -> "Snapshot":
+        """A calibrated index of checked vectors, in a new generation."""
+        rows = len(matrix)
+        learned = Generation.learn(config, matrix[sample_of(config, rows)], rows)
+        snapshot = cls.sealing(learned, learned.encode(matrix))
+        return snapshot.calibrated(matrix[calibration.sample_queries(rows)], stored=True)
 
     @property
     def size(self) -> int:

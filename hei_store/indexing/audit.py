@@ -11,7 +11,7 @@ from hei_store.core.postings import Postings
 from hei_store.errors import DamagedIndexError, StorageError
 from hei_store.indexing import stored
 from hei_store.indexing.state import PAGE, State
-from hei_store.progress import progress
+from hei_store.progress import Progress
 from hei_store.storage import rows, schema
 from hei_store.storage.catalog import Header
 
@@ -69,7 +69,7 @@ def _check_index(sql: Connection, header: Header) -> None:
     if not np.array_equal(state.layout.rows(snapshot.live_slots()), numbers):
         raise DamagedIndexError("The index and the records list different rows.")
     state.keyword_index(sql)
-    with progress("Checking", header.live) as bar:
+    with Progress("Checking", header.live) as bar:
         for slots, page in state.pages(sql, "vector"):
             fresh = generation.encode(rows.vectors_of(page, generation.dimension)).int8
             if np.abs(fresh.astype(np.int16) - snapshot.codes.int8[slots]).max() > 1:

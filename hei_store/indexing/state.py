@@ -8,7 +8,6 @@ from typing import Self
 import numpy as np
 
 from hei_store import metadata
-from hei_store.core import postings
 from hei_store.core.arrays import Array, bitmap_of, pack, unpack
 from hei_store.core.codes import Codes
 from hei_store.core.generation import Generation
@@ -16,10 +15,10 @@ from hei_store.core.postings import Postings
 from hei_store.core.snapshot import Allowed, Snapshot
 from hei_store.errors import DamagedIndexError
 from hei_store.filters import MISSING, Attribute, Field
-from hei_store.indexing import stored, words
+from hei_store.indexing import stored
 from hei_store.indexing.columns import Column, Values, values_at
 from hei_store.indexing.stored import Layout
-from hei_store.indexing.words import Words
+from hei_store.indexing.words import Inverter, Words
 from hei_store.storage import rows
 from hei_store.storage.catalog import Header
 from hei_store.storage.rows import Columns, Row
@@ -149,8 +148,10 @@ class State:
         return column
 
     def invert_words(self, sql: Connection, start: int) -> Postings:
-        pages = self.pages(sql, "text", start)
-        return postings.merge(*(words.invert([t for _, t in page], slots) for slots, page in pages))
+        inverter = Inverter()
+        for slots, page in self.pages(sql, "text", start):
+            inverter.add([text for _, text in page], slots)
+        return inverter.postings()
 
     def keyword_index(self, sql: Connection) -> tuple[Words, int]:
         """The keyword index, and the number of words in the live texts."""

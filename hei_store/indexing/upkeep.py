@@ -7,9 +7,9 @@ searchable as they are, so a step may be interrupted at any point.
 
 import os
 from collections.abc import Callable
+from functools import partial
 from math import isqrt
 from sqlite3 import Connection
-from typing import NamedTuple
 
 import numpy as np
 
@@ -17,15 +17,14 @@ from hei_store.core import calibration, generation, postings
 from hei_store.core.arrays import Array
 from hei_store.core.calibration import Calibration
 from hei_store.core.config import HEIConfig
-from hei_store.core.generation import Generation
 from hei_store.core.postings import Postings
-from hei_store.core.snapshot import Allowed, Snapshot
+from hei_store.core.snapshot import Snapshot
 from hei_store.errors import DamagedIndexError
-from hei_store.indexing import stored, words
+from hei_store.indexing import building, stored
+from hei_store.indexing.building import Built
 from hei_store.indexing.reader import Reader
 from hei_store.indexing.replica import Replica
-from hei_store.progress import progress
-from hei_store.storage import blobs, catalog, forks, rows
+from hei_store.storage import blobs, catalog, rows
 from hei_store.storage.catalog import Header
 
 FIRST_GENERATION = 256  # rows; fewer are encoded afresh by each process that opens them
@@ -34,16 +33,6 @@ GROWTH = 4  # a collection this many times the size that it was learned at is le
 DEAD_SHARE = 0.25  # as is one with more of its slots dead
 DRIFT = 0.95  # or one whose queries fit the atoms less than this well, against when they were new
 CHURN = 0.2  # the share of rows written or deleted that calls for a new calibration
-_PAGE = 8192
-
-
-class _Built(NamedTuple):
-    """A new generation, ready to publish."""
-
-    snapshot: Snapshot
-    numbers: Array
-    postings: Postings
-    words: Postings
 
 
 class Upkeep:
@@ -64,6 +53,12 @@ class Upkeep:
         """Whether a writer must have stopped before it could index what it wrote."""
         return header.slots - header.sealed > 4 * TAIL
 
+    def empty_before(self, count: int) -> Header | None:
+        """The header, if the collection is empty and so many rows will make a generation due."""
+        if count >= FIRST_GENERATION and not (header := self._replica.latest_header()).slots:
+            return header
+        return None
+
     def _outgrown(self, header: Header) -> bool:
         if not header.learned:
             return header.slots >= FIRST_GENERATION
@@ -81,13 +76,13 @@ class Upkeep:
         calibrates = self._config.stage1 == "sketch" and header.base >= generation.TRAIN_AT
         return calibrates and header.changes - header.calibrated_at > CHURN * header.live
 
-    def run(self) -> None:
+    def run(self, ready: Built | None = None) -> None:
         """Take each step that is due, unless another thread of this handle is already at it."""
         token = object()
         try:
             if self._workers.setdefault(os.getpid(), token) is token:
                 for due, take in (
-                    (self._outgrown, self.relearn),
+                    (self._outgrown, partial(self.relearn, ready)),
                     (self._unsealed, self.seal),
                     (self._churned, self.recalibrate),
                 ):
@@ -107,8 +102,11 @@ class Upkeep:
 
         return self._replica.change(attempt)
 
-    def relearn(self) -> bool:
-        """Build a new generation from the records alone. Return whether it was published."""
+    def relearn(self, ready: Built | None = None) -> bool:
+        """Build a new generation from the records alone. Return whether it was published.
+
+        One that is `ready` serves if it has exactly those records.
+        """
 
         def gather(sql: Connection, header: Header) -> tuple[Header, Array, Array | None]:
             try:
@@ -121,8 +119,11 @@ class Upkeep:
         start, numbers, queries = self._replica.view(gather)
         if start.dimension is None:
             return True
-        with forks.this_thread.lock:  # a fork while BLAS is at work can hang either process
-            built = self._build(start, numbers, queries)
+        if ready and queries is None and np.array_equal(ready.numbers, numbers):
+            built = ready
+        else:
+            built = building.from_file(self._database, start, numbers, queries)
+        hyperedges = built.snapshot.segments[0].postings
         size, fitted = len(built.numbers), built.snapshot.calibration
 
         def store(sql: Connection, header: Header) -> None:
@@ -132,7 +133,7 @@ class Upkeep:
                 blobs.delete(sql, "queries", header.id)
             stored.write_generation(sql, header, built.snapshot.generation, built.numbers)
             stored.write_codes(sql, header, 0, built.snapshot.codes)
-            stored.write_postings(sql, header, "postings", (0, size), built.postings)
+            stored.write_postings(sql, header, "postings", (0, size), hyperedges)
             stored.write_postings(sql, header, "words", (0, size), built.words)
             rows.forget_deletions(sql, header, start.sequence)
             header = header._replace(
@@ -149,39 +150,6 @@ class Upkeep:
         published = self._publish(start, store)
         self._replica.release()
         return published
-
-    def _vectors(self, header: Header, numbers: Array) -> Array:
-        found = self._database.read(lambda sql: rows.by_number(sql, numbers.tolist()))
-        return rows.vectors_of(found, header.dimension or 0)
-
-    def _page(self, first: int, last: int) -> list[rows.Row]:
-        return self._database.read(
-            lambda sql: rows.page(sql, "text, vector", first, last + 1, _PAGE)
-        )
-
-    def _build(self, start: Header, numbers: Array, queries: Array | None) -> _Built:
-        """Read in short transactions, so that the log can be recycled. Rows may go meanwhile."""
-        with progress("Indexing", len(numbers)) as bar:
-            sample = self._vectors(start, numbers[generation.sample_of(self._config, len(numbers))])
-            learned = Generation.learn(self._config, sample, len(numbers))
-            del sample
-            codes, found, texts, size = learned.allocate(len(numbers)), numbers.copy(), [], 0
-            for first in range(0, len(numbers), _PAGE):
-                wanted = numbers[first : first + _PAGE].tolist()
-                page = self._page(wanted[0], wanted[-1])
-                slots = slice(size, size := size + len(page))
-                found[slots] = [row[0] for row in page]
-                learned.encode(rows.vectors_of(page, learned.dimension), codes.part(slots))
-                texts.append(words.invert([row[1] for row in page], np.arange(slots.start, size)))
-                bar.update(len(wanted))
-            codes, found = codes.part(slice(size)), found[:size]
-            sampled = queries is None
-            if queries is None:
-                queries = self._vectors(start, found[calibration.sample_queries(size)])
-            snapshot = Snapshot(learned, codes, Allowed.every(size), [])
-            hyperedges = snapshot.invert_tail()
-            snapshot = snapshot.calibrated(queries, stored=sampled)
-            return _Built(snapshot, found, hyperedges, postings.merge(*texts))
 
     def seal(self) -> None:
         """Give the tail postings. It joins the second segment, or all become one."""

@@ -7,8 +7,9 @@ Every word is indexed: which ones a question leaves out is free to change.
 import hashlib
 import re
 import unicodedata
+from collections import defaultdict
 from collections.abc import Sequence
-from itertools import chain
+from itertools import count
 from typing import NamedTuple
 
 import numpy as np
@@ -30,7 +31,7 @@ _IGNORED = re.compile(
     "[\u0300-\u036f\u0591-\u05bd\u05c1\u05c2\u0640\u064b-\u0655\u00ad\u200c\u200d\ufe00-\ufe0f]"
 )
 _UNACCENTED = str.maketrans({"ø": "o", "ł": "l", "đ": "d", "ı": "i", "æ": "ae", "œ": "oe"})  # noqa: RUF001
-_ASCII = str.maketrans({c: chr(c).lower() if chr(c).isalnum() else " " for c in range(128)})
+_ASCII = bytes(c if bytes([c]).isalnum() else ord(" ") for c in range(256))
 _JOINT = re.compile("[-./:_\u2010-\u2013]")
 _BY_DIGIT = re.compile(rf"{_JOINT.pattern}(?:[0-9]|(?<=[0-9].)[a-z])")
 _COMPOUND = re.compile(rf"(?<![a-z0-9])[a-z0-9]+(?:{_JOINT.pattern}[a-z0-9]+)+")
@@ -51,7 +52,8 @@ def words_of(text: str) -> list[str]:
     A code with a digit in it, such as XJ-44/B or 10.0.1.7, gives its parts and then all as one.
     """
     if text.isascii():
-        folded, words = text.lower(), text.translate(_ASCII).split()
+        folded = text.lower()
+        words = folded.encode().translate(_ASCII).decode().split()  # bytes translate far faster
     else:
         folded = unicodedata.normalize("NFKD", text.replace("™", " ")).casefold()
         folded, words = _IGNORED.sub("", folded).translate(_UNACCENTED), []
@@ -85,23 +87,38 @@ def question_keys(question: str) -> Array:
     return np.unique(keys_of([word for word in words if word not in common] or words))
 
 
-def invert(texts: Sequence[str | None], slots: Array) -> Postings:
-    """Posting lists for texts at ascending slots, with a posting for each occurrence."""
-    if len(slots) and slots[-1] - slots[0] >= postings.BATCH:
-        half = len(slots) // 2
-        return postings.merge(
-            invert(texts[:half], slots[:half]), invert(texts[half:], slots[half:])
+class Inverter:
+    """Posting lists for pages of texts, with a posting for each occurrence of a word."""
+
+    def __init__(self) -> None:
+        self._numbers = defaultdict[str, int](count().__next__)  # so each word is stemmed once
+        self._pages: list[tuple[Array, Array, list[int]]] = []
+
+    def add(self, texts: Sequence[str | None], slots: Array) -> None:
+        """The slots ascend, from page to page too."""
+        if len(slots) and slots[-1] - slots[0] >= postings.BATCH:
+            half = len(slots) // 2
+            self.add(texts[:half], slots[:half])
+            self.add(texts[half:], slots[half:])
+            return
+        words, lengths = list[str](), []
+        for text in texts:
+            words += (found := words_of(text) if text else [])
+            lengths.append(len(found))
+        if words:
+            numbers = np.fromiter(map(self._numbers.__getitem__, words), np.uint32, len(words))
+            self._pages.append((numbers, slots, lengths))
+
+    def postings(self) -> Postings:
+        keys, ranks = np.unique(keys_of(list(self._numbers)), return_inverse=True)
+        ranks = ranks.astype(np.uint64)
+        by_rank = postings.merge(
+            *(
+                postings.invert(ranks[numbers], np.repeat(slots - slots[0], lengths), int(slots[0]))
+                for numbers, slots, lengths in self._pages
+            )
         )
-    split = [words_of(text) if text else [] for text in texts]
-    words = list(chain.from_iterable(split))
-    if not words:
-        return postings.NO_POSTINGS
-    distinct = list(set(words))
-    keys, ranks = np.unique(keys_of(distinct), return_inverse=True)
-    rank_of = dict(zip(distinct, ranks.tolist(), strict=True))
-    ranked = np.fromiter(map(rank_of.__getitem__, words), np.uint64, len(words))
-    rows = np.repeat(slots - slots[0], list(map(len, split)))
-    return postings.invert(ranked, rows, int(slots[0]))._replace(keys=keys)
+        return by_rank._replace(keys=keys)
 
 
 class Words(NamedTuple):

@@ -12,11 +12,12 @@ from dataclasses import dataclass, field, replace
 from hashlib import blake2b
 from typing import NamedTuple, TypeAlias
 
+from hei_store.batches import check_records
 from hei_store.collection import Collection
 from hei_store.errors import InputError
 from hei_store.ingest.vectors import BATCH, KnownVectors, embed, own_text, passage_of
 from hei_store.model import Embedder
-from hei_store.records import Record, check_records
+from hei_store.records import Record
 from hei_store.storage.entries import Entry
 
 LEDGER = "sync:"  # followed by the owner, the namespace of its entries

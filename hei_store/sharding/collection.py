@@ -10,6 +10,7 @@ from typing import Any, NoReturn, TypeVar, Unpack
 from numpy.typing import ArrayLike
 
 from hei_store import filters, metadata
+from hei_store.batches import Batch, check_columns
 from hei_store.core.arrays import Array
 from hei_store.core.bm25 import Statistics
 from hei_store.core.config import whole_number
@@ -18,7 +19,7 @@ from hei_store.errors import InputError, StorageError
 from hei_store.filters import Attribute, FilterLike
 from hei_store.indexing import words
 from hei_store.indexing.audit import Report
-from hei_store.records import Fields, Hit, Record, check_columns, names
+from hei_store.records import Hit, Record, names
 from hei_store.retrieval import pipeline, ranking
 from hei_store.retrieval.request import Options, Request
 from hei_store.sharding.client import Client, folder_of
@@ -126,7 +127,7 @@ class ShardedCollection(Client):
     # Writing. The inherited methods check a whole batch, and end in `_commit`.
 
     def _commit(
-        self, batch: list[Fields], matrix: Array, replacing: Sequence[str], owner: str | None
+        self, batch: Batch, matrix: Array, replacing: Sequence[str], owner: str | None
     ) -> None:
         if batch:
             dimension = matrix.shape[1]

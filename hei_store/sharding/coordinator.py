@@ -8,10 +8,10 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from typing import Any, TypeVar
 
+from hei_store.batches import Batch
 from hei_store.core.arrays import Array
 from hei_store.core.config import HEIConfig
 from hei_store.errors import InputError, MismatchError, NotFoundError, StorageError
-from hei_store.records import Fields
 from hei_store.sharding import calls
 from hei_store.sharding.layout import Folder, Layout, home_of
 from hei_store.sharding.part import Part
@@ -122,13 +122,13 @@ class Coordinator:
         return header
 
     def write(
-        self, batch: list[Fields], matrix: Array, replacing: Sequence[str], owner: str | None
+        self, batch: Batch, matrix: Array, replacing: Sequence[str], owner: str | None
     ) -> None:
         """A row that changes shards is noted as leaving, written, and only then deleted."""
         shards = self.shards()
         shares = list(_shares(batch, matrix, len(shards)))
-        ids = {fields.id for fields in batch}
-        foreign = [(list(ids.difference(f.id for f in share)),) for share, _ in shares]
+        ids = set(batch.ids)
+        foreign = [(list(ids.difference(share.ids)),) for share, _ in shares]
         moving = any(shards.write(self._term, Part.note_leaving, foreign))
         if moving:
             self._begin(shards)
@@ -225,9 +225,9 @@ class Coordinator:
         self._stopped = True
 
 
-def _shares(batch: list[Fields], matrix: Array, count: int) -> Iterator[tuple[list[Fields], Array]]:
+def _shares(batch: Batch, matrix: Array, count: int) -> Iterator[tuple[Batch, Array]]:
     """Each shard's rows, in the batch's order."""
     chosen: list[list[int]] = [[] for _ in range(count)]
-    for row, fields in enumerate(batch):
-        chosen[home_of(fields.id, fields.source, count)].append(row)
-    return (([batch[row] for row in rows], matrix[rows]) for rows in chosen)
+    for row, (key, source) in enumerate(zip(batch.ids, batch.sources, strict=True)):
+        chosen[home_of(key, source, count)].append(row)
+    return ((batch.part(rows), matrix[rows]) for rows in chosen)

@@ -8,6 +8,7 @@ from pathlib import Path
 from sqlite3 import Connection
 from typing import Any, NamedTuple
 
+from hei_store.batches import Batch
 from hei_store.collection import Collection
 from hei_store.collection.reading import matching_rows
 from hei_store.core.arrays import Array
@@ -15,7 +16,7 @@ from hei_store.core.bm25 import Statistics
 from hei_store.core.config import HEIConfig
 from hei_store.filters import And, Attribute, Condition, Filter
 from hei_store.indexing.reader import Found, Reader
-from hei_store.records import Fields, Record
+from hei_store.records import Record
 from hei_store.retrieval.ranking import Rankings, rank
 from hei_store.retrieval.request import Request
 from hei_store.storage import catalog, rows
@@ -53,9 +54,9 @@ class Part(Collection):
         finally:
             self._deferring = None
 
-    def _tend(self, header: Header) -> None:
-        if self._deferring != threading.get_ident():
-            super()._tend(header)
+    @property
+    def _indexes_now(self) -> bool:
+        return self._deferring != threading.get_ident() and super()._indexes_now
 
     def tend(self) -> None:
         self._tend(self.header())
@@ -112,7 +113,7 @@ class Part(Collection):
         return self._replica.change(record)
 
     def store(
-        self, batch: list[Fields], matrix: Array, replacing: Sequence[str], owner: str | None
+        self, batch: Batch, matrix: Array, replacing: Sequence[str], owner: str | None
     ) -> None:
         if batch or replacing:
             self._commit(batch, matrix, replacing, owner)
@@ -141,14 +142,14 @@ class Part(Collection):
 
     # Copying
 
-    def page(self, start: int) -> tuple[list[Fields], Array, int]:
+    def page(self, start: int) -> tuple[Batch, Array, int]:
         """Some rows as they are stored, from this number on, and the number to go on from."""
 
-        def read(sql: Connection, header: Header) -> tuple[list[Fields], Array, int]:
+        def read(sql: Connection, header: Header) -> tuple[Batch, Array, int]:
             found = rows.page(sql, "whole", max(start, header.first_row), header.next_row, _PAGE)
             matrix = rows.vectors_of(found, header.dimension or 0)
             following = found[-1][0] + 1 if found else start
-            return [Fields(*row[1:-1]) for row in found], matrix, following
+            return Batch.of([row[1:] for row in found]), matrix, following
 
         return self._replica.view(read)
 

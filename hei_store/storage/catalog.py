@@ -6,6 +6,7 @@ from sqlite3 import Connection
 from typing import NamedTuple
 
 from hei_store.core.config import HEIConfig
+from hei_store.storage.database import widen_cache
 from hei_store.storage.schema import ARRAY_TABLES
 
 ROW_BITS = 40  # a row number is its collection's id, then a count that is never reused
@@ -63,6 +64,7 @@ _SELECT = (
     f"SELECT {', '.join(_COLUMNS)}, fingerprint FROM collections"
     " LEFT JOIN models ON collection = id"
 )
+_BY_NUMBER = f"{_SELECT} WHERE id = ?"
 _UPDATE = f"UPDATE collections SET {', '.join(f'{c} = ?' for c in _COLUMNS[3:])} WHERE id = ?"
 
 
@@ -76,7 +78,7 @@ def named(sql: Connection, name: str) -> Header | None:
 
 
 def numbered(sql: Connection, collection: int) -> Header | None:
-    row = sql.execute(f"{_SELECT} WHERE id = ?", (collection,)).fetchone()
+    row = sql.execute(_BY_NUMBER, (collection,)).fetchone()
     return Header(*row) if row else None
 
 
@@ -102,6 +104,21 @@ def advance(sql: Connection, header: Header) -> Header:
     return header
 
 
+def count_changes(sql: Connection, header: Header, added: int, removed: int) -> Header:
+    """`advance` for a change of records, which moves only the counters."""
+    counters = (
+        header.sequence + 1,
+        header.next_row + added,
+        header.live + added - removed,
+        header.changes + added + removed,
+    )
+    statement = (
+        "UPDATE collections SET sequence = ?, next_row = ?, live = ?, changes = ? WHERE id = ?"
+    )
+    sql.execute(statement, (*counters, header.id))
+    return Header._make(header[:4] + counters + header[8:])
+
+
 def set_model(sql: Connection, header: Header, fingerprint: str) -> None:
     sql.execute("INSERT INTO models VALUES (?, ?)", (header.id, fingerprint))
 
@@ -116,6 +133,7 @@ def supersede(sql: Connection, header: Header, old: Header) -> None:
 
 def clear(sql: Connection, header: Header) -> None:
     """Remove the records, the index and the bookkeeping. The contract stays."""
+    widen_cache(sql)
     for table in ("records", "tombstones", "entries", *ARRAY_TABLES):
         sql.execute(f"DELETE FROM {table} WHERE collection = ?", (header.id,))
     changes = header.changes + header.live

@@ -16,7 +16,7 @@ import weakref
 from collections.abc import Callable
 from contextlib import AbstractContextManager, closing, nullcontext, suppress
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 from hei_store.errors import InputError, NotFoundError, StorageError
 from hei_store.storage import forks, schema
@@ -30,6 +30,15 @@ _LONG_WAIT = 30.0  # seconds, after which a writer says what it is waiting for
 
 class _Connection(sqlite3.Connection):
     frozen: tuple[int, int] | None = None  # the file's size and time, if opened as immutable
+    waits: bool | None = True  # whether SQLite itself waits for locks; None if unknown
+    widened = False  # whether its cache is a large write's
+
+    def set_waiting(self, waits: bool) -> None:
+        """A pragma is compiled anew each time, so runs of reads or of writes share one."""
+        if self.waits is not waits:
+            self.waits = None
+            self.execute(f"PRAGMA busy_timeout = {_READ_TIMEOUT_MS * waits}")
+            self.waits = waits
 
 
 class _Current(threading.local):
@@ -40,6 +49,12 @@ def _close_all(idle: list[_Connection]) -> None:
     with suppress(IndexError):
         while True:
             idle.pop().close()
+
+
+def widen_cache(sql: sqlite3.Connection) -> None:
+    """Give the rest of a large write room for the pages that it keeps going back to."""
+    cast(_Connection, sql).widened = True
+    sql.execute(f"PRAGMA cache_size = -{_WRITE_CACHE_KIB}")
 
 
 def is_corruption(error: BaseException | None) -> bool:
@@ -104,7 +119,7 @@ class Database:
             raise StorageError(f"{self.label} is not a hei_store file.")
         return path.stat()
 
-    def _start_log(self, sql: sqlite3.Connection) -> None:
+    def _start_log(self, sql: _Connection) -> None:
         sql.execute(f"PRAGMA page_size = {schema.PAGE_SIZE}")
         self._patiently(sql, "PRAGMA journal_mode = WAL")
 
@@ -178,13 +193,14 @@ class Database:
         advice = " Run check(), and restore a backup." if is_corruption(error) else ""
         return StorageError(f"{self.label}: {error}.{advice}")
 
-    def _using(self, work: Callable[[sqlite3.Connection], T], begin: str | None = None) -> T:
+    def _using(self, work: Callable[[_Connection], T], reading: bool = False) -> T:
         current, sql = self._current, None
         with forks.this_thread.lock, self._turn:
             try:
                 sql = current.sql = self._take()
-                if begin:
-                    sql.execute(begin)
+                if reading:
+                    sql.set_waiting(True)
+                    sql.execute("BEGIN")
                 return work(sql)
             except sqlite3.Error as error:
                 raise self._storage_error(error) from error
@@ -198,30 +214,27 @@ class Database:
                     if self._closed:
                         self.close()
 
-    def _patiently(self, sql: sqlite3.Connection, statement: str) -> None:
+    def _patiently(self, sql: _Connection, statement: str) -> None:
         """Run a statement that needs the write lock, for as long as other writers hold it.
 
         SQLite's own waiting ignores Ctrl-C, and backs off until a busy writer starves the rest.
         """
         warn_at = time.monotonic() + _LONG_WAIT
-        try:
-            sql.execute("PRAGMA busy_timeout = 0")
-            while True:
-                try:
-                    # A checkpoint tells that it was blocked in its result, not by an error.
-                    if (sql.execute(statement).fetchone() or (0,))[0] != 1:
-                        return
-                except sqlite3.OperationalError as error:
-                    if error.sqlite_errorcode & 0xFF != sqlite3.SQLITE_BUSY:
-                        raise
-                if time.monotonic() > warn_at:
-                    warn_at = float("inf")
-                    logging.getLogger("hei_store").warning(
-                        "Still waiting for another connection to finish with %s.", self.label
-                    )
-                time.sleep(random.SystemRandom().uniform(0.0005, 0.003))
-        finally:
-            sql.execute(f"PRAGMA busy_timeout = {_READ_TIMEOUT_MS}")
+        sql.set_waiting(False)
+        while True:
+            try:
+                # A checkpoint tells that it was blocked in its result, not by an error.
+                if (sql.execute(statement).fetchone() or (0,))[0] != 1:
+                    return
+            except sqlite3.OperationalError as error:
+                if error.sqlite_errorcode & 0xFF != sqlite3.SQLITE_BUSY:
+                    raise
+            if time.monotonic() > warn_at:
+                warn_at = float("inf")
+                logging.getLogger("hei_store").warning(
+                    "Still waiting for another connection to finish with %s.", self.label
+                )
+            time.sleep(random.SystemRandom().uniform(0.0005, 0.003))
 
     @property
     def in_transaction(self) -> bool:
@@ -231,7 +244,7 @@ class Database:
     def read(self, work: Callable[[sqlite3.Connection], T]) -> T:
         """Call `work` on the latest commit, or in the transaction that this thread is in."""
         sql = self._current.sql
-        return self._using(work, "BEGIN") if sql is None else work(sql)
+        return self._using(work, reading=True) if sql is None else work(sql)
 
     def renew(self, sql: sqlite3.Connection) -> None:
         """Move a read transaction on to the latest commit."""
@@ -241,15 +254,16 @@ class Database:
     def write(self, work: Callable[[sqlite3.Connection], T]) -> T:
         """Wait for other writers, then call `work`. If this returns, its changes are on disk."""
 
-        def transaction(sql: sqlite3.Connection) -> T:
+        def transaction(sql: _Connection) -> T:
             self._patiently(sql, "BEGIN IMMEDIATE")
             try:
-                sql.execute(f"PRAGMA cache_size = -{_WRITE_CACHE_KIB}")
                 result = work(sql)
-                sql.commit()
+                sql.execute("COMMIT")  # which, unlike `commit()`, is compiled only once
                 return result
             finally:
-                sql.execute(f"PRAGMA cache_size = -{_READ_CACHE_KIB}")
+                if sql.widened:
+                    sql.execute(f"PRAGMA cache_size = -{_READ_CACHE_KIB}")
+                    sql.widened = False
 
         self.check_writable()
         return self._using(transaction)
@@ -263,7 +277,7 @@ class Database:
     def vacuum(self) -> None:
         """Rewrite the file without its free space, and empty the log of what was deleted."""
 
-        def rewrite(sql: sqlite3.Connection) -> None:
+        def rewrite(sql: _Connection) -> None:
             self._patiently(sql, "VACUUM")
             self._patiently(sql, "PRAGMA wal_checkpoint(TRUNCATE)")
 

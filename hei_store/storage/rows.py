@@ -5,24 +5,28 @@ that a reader must learn to catch up is which rows were added, and which were de
 """
 
 from collections.abc import Iterable, Sequence
-from itertools import chain
+from functools import cache
+from itertools import chain, compress, repeat
 from sqlite3 import Connection
 from typing import Any, Literal, TypeAlias
 
 import numpy as np
 
 from hei_store import metadata
+from hei_store.batches import Batch, Fields
 from hei_store.core.arrays import Array
 from hei_store.errors import StorageError
 from hei_store.progress import tracked
-from hei_store.records import Fields, Record
+from hei_store.records import Record
 from hei_store.storage import catalog
 from hei_store.storage.catalog import Header
+from hei_store.storage.database import widen_cache
 from hei_store.storage.lists import for_each_of
 
 Row: TypeAlias = tuple[Any, ...]  # its number, then `Fields`, then the vector's bytes
 Columns = Literal["id", "source", "metadata", "text", "vector", "text, vector", "whole"]
 WHOLE = f"{', '.join(Fields._fields)}, vector"
+_MANY = 64  # rows, whose pages may outgrow the cache that a connection usually has
 _BY_NUMBER = f"SELECT row, {WHOLE} FROM records WHERE row IN ({{}}) ORDER BY row"
 
 
@@ -130,66 +134,68 @@ def forget_deletions(sql: Connection, header: Header, sequence: int) -> None:
     sql.execute(statement, (header.id, sequence))
 
 
-def _remove(sql: Connection, header: Header, numbers: Sequence[int]) -> None:
-    for_each_of(sql, "DELETE FROM records WHERE row IN ({})", (), numbers)
-    tombstones = ((header.id, header.sequence + 1, number) for number in numbers)
-    sql.executemany("INSERT INTO tombstones VALUES (?, ?, ?)", tombstones)
+def _remove(sql: Connection, header: Header, numbers: Iterable[int]) -> int:
+    """Return how many distinct rows there were."""
+    gone = sorted(set(numbers))
+    if len(gone) > _MANY:
+        widen_cache(sql)
+    if gone:
+        sql.executemany("DELETE FROM records WHERE row = ?", zip(gone))
+        tombstones = zip(repeat(header.id), repeat(header.sequence + 1), gone)
+        sql.executemany("INSERT INTO tombstones VALUES (?, ?, ?)", tombstones)
+    return len(gone)
 
 
-def _placed(
-    sql: Connection, header: Header, batch: Iterable[Fields], old: dict[str, tuple[str, int]]
-) -> list[Fields]:
+def _positions(sql: Connection, header: Header, batch: Batch, old: list[Row]) -> list[int | None]:
     """Give each record with a source but no position its old place there, or else the end."""
     statement = "SELECT max(position) FROM records WHERE collection = ? AND source = ?"
-    placed: list[Fields] = []
-    ends: dict[str, int] = {}
-    for fields in batch:
-        source = fields.source
-        if source is not None and fields.position is None:
-            if fields.id in old and old[fields.id][0] == source:
-                position = old[fields.id][1]
-            else:
-                if source not in ends:
-                    (last,) = sql.execute(statement, (header.id, source)).fetchone()
-                    ends[source] = -1 if last is None else last
-                position = ends[source] = ends[source] + 1
-            fields = Fields(fields.id, source, position, *fields[3:])
-        placed.append(fields)
-    return placed
+    places = {(key, source): position for _, key, source, position in old}
+    positions, ends = list(batch.positions), dict[str, int]()
+    for row, source in enumerate(batch.sources):
+        if source is None or positions[row] is not None:
+            continue
+        if places and (batch.ids[row], source) in places:
+            positions[row] = places[batch.ids[row], source]
+            continue
+        if source not in ends:
+            (last,) = sql.execute(statement, (header.id, source)).fetchone()
+            ends[source] = -1 if last is None else last
+        positions[row] = ends[source] = ends[source] + 1
+    return positions
+
+
+@cache
+def _insertion(given: tuple[bool, ...]) -> str:
+    columns = "row", "collection", "vector", *compress(Fields._fields, given)
+    return f"INSERT INTO records ({', '.join(columns)}) VALUES ({', '.join('?' * len(columns))})"
+
+
+def _put(sql: Connection, header: Header, batch: Batch, vectors: Iterable[Array | bytes]) -> int:
+    """Return how many rows the batch replaced."""
+    count = len(batch)
+    if count > _MANY:
+        widen_cache(sql)
+    statement = "SELECT row, id, source, position FROM records WHERE collection = ? AND id IN ({})"
+    old = for_each_of(sql, statement, (header.id,), batch.ids) if header.live else []
+    ids, sources, _, *others = batch.columns
+    columns = ids, sources, _positions(sql, header, batch, old), *others
+    replaced = _remove(sql, header, [row[0] for row in old])
+    given = tuple([column.count(None) < count for column in columns])  # None is slow to bind
+    numbers = range(header.next_row, header.next_row + count)
+    values = zip(numbers, [header.id] * count, vectors, *compress(columns, given), strict=True)
+    sql.executemany(_insertion(given), tracked("Writing", values, count))
+    return replaced
 
 
 def change(
     sql: Connection,
     header: Header,
     doomed: Iterable[int] = (),
-    batch: Sequence[Fields] = (),
+    batch: Batch | None = None,
     vectors: Iterable[Array | bytes] = (),
 ) -> Header:
     """Delete the `doomed` rows, then upsert a batch of distinct ids. Return the new header."""
-    gone = sorted(set(doomed))
-    _remove(sql, header, gone)
-    statement = "SELECT row, id, source, position FROM records WHERE collection = ? AND id IN ({})"
-    ids = [fields.id for fields in batch] if header.live else []
-    replaced = for_each_of(sql, statement, (header.id,), ids)
-    batch = _placed(sql, header, batch, {row[1]: row[2:] for row in replaced})
-    _remove(sql, header, sorted(row[0] for row in replaced))
-    sql.executemany(
-        f"INSERT INTO records (row, collection, {WHOLE}) VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?)",
-        (
-            (number, header.id, *fields, vector)
-            for number, (fields, vector) in enumerate(
-                zip(tracked("Writing", batch), vectors, strict=True), header.next_row
-            )
-        ),
-    )
-    removed = len(gone) + len(replaced)
-    if not removed and not batch:
-        return header
-    return catalog.advance(
-        sql,
-        header._replace(
-            next_row=header.next_row + len(batch),
-            live=header.live + len(batch) - removed,
-            changes=header.changes + len(batch) + removed,
-        ),
-    )
+    added, removed = len(batch or ()), _remove(sql, header, doomed)
+    if batch:
+        removed += _put(sql, header, batch, vectors)
+    return catalog.count_changes(sql, header, added, removed) if added or removed else header

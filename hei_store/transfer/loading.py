@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from itertools import islice
 from typing import TypeAlias, TypeVar
 
+from hei_store.batches import check_records
 from hei_store.collection import Collection
 from hei_store.core.arrays import Array
 from hei_store.core.config import HEIConfig, Metric
@@ -14,7 +15,7 @@ from hei_store.errors import InputError
 from hei_store.ingest.engine import OnProgress
 from hei_store.ingest.vectors import check_made_by
 from hei_store.model import Embedder, Fingerprint
-from hei_store.records import Record, check_records
+from hei_store.records import Record
 from hei_store.storage.entries import Entry
 
 T = TypeVar("T")

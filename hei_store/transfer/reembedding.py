@@ -2,12 +2,13 @@
 
 from dataclasses import dataclass, replace
 
+from hei_store.batches import check_records
 from hei_store.collection import Collection
 from hei_store.errors import InputError, MismatchError
 from hei_store.ingest.engine import OnProgress
 from hei_store.ingest.vectors import BATCH, embed, passage_of
 from hei_store.model import Embedder
-from hei_store.records import Record, check_records
+from hei_store.records import Record
 from hei_store.transfer.loading import PathLike, pages
 
 STAGING = " (re-embedding)"  # ends the name of the new collection until it is complete

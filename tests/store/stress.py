@@ -73,9 +73,9 @@ def _batch(number):
 
 def _write_until_killed(path, first, acknowledged, stage):
     def announcing(name, step):
-        def announced(self):
+        def announced(*arguments):
             before, stage.value = stage.value, STAGES.index(name)
-            result = step(self)
+            result = step(*arguments)
             stage.value = before
             return result
 

@@ -6,8 +6,9 @@ from functools import partial
 import pytest
 
 from hei_store import Collection
+from hei_store.indexing import building
 from hei_store.indexing.upkeep import Upkeep
-from hei_store.progress import progress
+from hei_store.progress import _Bar
 from tests.store.stress import (
     FORK,
     SMALL,
@@ -101,7 +102,7 @@ def test_a_child_that_outlives_its_parents_handle_loses_no_write(docs, path):
 
 def test_a_worker_that_dies_while_drawing_a_progress_bar_hangs_no_one(docs):
     fill(docs, 300)
-    in_children(lambda: progress("Indexing", 1).get_lock().acquire())
+    in_children(lambda: _Bar.get_lock().acquire())
     in_children(docs.compact, timeout=30)
 
 
@@ -124,22 +125,27 @@ def add_and_delete(other):
 
 @pytest.mark.parametrize(
     ("step", "moment"),
-    [("relearn", "_build"), *((step, "_publish") for step in ("seal", "recalibrate", "relearn"))],
+    [
+        ("relearn", (building, "from_file")),
+        *((step, (Upkeep, "_publish")) for step in ("seal", "recalibrate", "relearn")),
+    ],
 )
 @pytest.mark.parametrize("meanwhile", [add_and_delete, Collection.compact, Collection.clear])
-def test_others_write_while_an_index_step_computes(indexed, path, step, meanwhile, moment):
+def test_others_write_while_an_index_step_computes(
+    indexed, path, step, meanwhile, moment, monkeypatch
+):
     with Collection(path) as docs, Collection(path) as other, docs.bulk():
         fill(docs, 30, start=500)
-        proceed, expected = getattr(Upkeep, moment), []
+        proceed, expected = getattr(*moment), []
 
         def overtaken(*arguments):
+            monkeypatch.setattr(*moment, proceed)
             meanwhile(other)  # would wait for ever if the step held the write lock
             expected.extend(other.records())
-            return proceed(docs._upkeep, *arguments)
+            return proceed(*arguments)
 
-        setattr(docs._upkeep, moment, overtaken)
+        monkeypatch.setattr(*moment, overtaken)
         getattr(docs._upkeep, step)()
-        delattr(docs._upkeep, moment)
         assert docs.check().problems == ()
         assert list(docs.records()) == expected
         assert set(ids_of(docs.search(indexed[0], 9999))) == set(ids_of(expected))

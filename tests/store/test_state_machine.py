@@ -122,8 +122,8 @@ def test_the_store_agrees_with_a_simple_model(config, examples, lowered, monkeyp
     reached = Counter()
 
     def counting(name, step):
-        def counted(self):
-            result = step(self)
+        def counted(self, *arguments):
+            result = step(self, *arguments)
             reached[name, len(self._replica.latest_header().segments)] += 1
             return result
 

@@ -36,6 +36,18 @@ def test_metadata_keeps_its_values_and_types(values):
     assert repr(metadata.loads(metadata.dumps(values))) == repr(values)
 
 
+@given(
+    st.lists(
+        st.dictionaries(
+            KEYS, VALUES | st.sampled_from([',{"$hei":0},', [0, {"$hei": 0}, 0]]), max_size=2
+        ),
+        max_size=4,
+    )
+)
+def test_many_records_metadata_is_encoded_as_each_one_s_is(batch):
+    assert metadata.encode_all([*map(metadata.as_json, batch)]) == [*map(metadata.dumps, batch)]
+
+
 def test_awkward_metadata_comes_back_from_the_file_as_it_went_in(docs, path):
     values = {
         "nested": {"list": [1, "1", 1.0, True, None, {"pair": (1, 2)}]},
@@ -112,7 +124,7 @@ def test_a_batch_that_ends_in_a_bad_vector_names_the_row_and_changes_nothing(doc
         (lambda d: d.upsert(["a"], [[]]), "1 to 8,192 dimensions"),
         (lambda d: d.upsert(["a"], np.ones((1, 8193))), "1 to 8,192 dimensions"),
         (lambda d: d.upsert(["a" * 4097], [[1]]), "limit is 4,096"),
-        (lambda d: d.upsert(["a"], [[1]], ["x" * 2**26]), "limit is 67,108,862"),
+        (lambda d: d.upsert(["a"], [[1]], ["x" * 2**26]), "67,108,866 .* limit is 67,108,864"),
         (lambda d: d.put([{"id": "a"}]), "must be a Record"),
         (lambda d: d.put([Record("a", [1], position=0.5)]), "whole number"),
         (lambda d: d.delete(), r"use clear\(\)"),

@@ -8,8 +8,9 @@ from uuid import UUID, uuid4
 import numpy as np
 from langchain_core.documents import Document
 
+from hei_store.batches import Batch, check_columns
 from hei_store.errors import InputError
-from hei_store.records import MAX_NAME_CHARACTERS, Record, check_records, listed
+from hei_store.records import MAX_NAME_CHARACTERS, Record, listed
 
 SOURCE_KEY = "source"
 _NO_VECTOR = np.empty(0, np.float32)
@@ -22,10 +23,20 @@ def records_of(documents: Iterable[Document], ids: Iterable[Any] | None = None) 
     `metadata["source"]`. An `InputError` names the first row that could not be stored.
     """
     documents = listed("documents", documents)
+    batch = batch_of(documents, ids)
+    return [
+        Record(key, _NO_VECTOR, document.page_content, document.metadata, source)
+        for key, source, document in zip(batch.ids, batch.sources, documents, strict=True)
+    ]
+
+
+def batch_of(documents: Iterable[Document], ids: Iterable[Any] | None) -> Batch:
+    """`records_of`, in the form in which they are written."""
+    documents = listed("documents", documents)
     for row, document in enumerate(documents):
         if not isinstance(document, Document):
             raise InputError(f"Row {row} is a {type(document).__name__}, not a Document.")
-    return records_of_texts(
+    return batch_of_texts(
         [document.page_content for document in documents],
         [document.metadata for document in documents],
         [
@@ -35,21 +46,17 @@ def records_of(documents: Iterable[Document], ids: Iterable[Any] | None = None) 
     )
 
 
-def records_of_texts(
+def batch_of_texts(
     texts: Iterable[str], metadatas: Iterable[Any] | None, ids: Iterable[Any] | None
-) -> list[Record]:
-    """`records_of` for documents given as parallel lists."""
+) -> Batch:
+    """`batch_of` for documents given as parallel lists."""
     texts = listed("texts", texts)
-    columns = _each("ids", ids, len(texts)), texts, _each("metadatas", metadatas, len(texts))
-    records = []
-    for row, (key, text, metadata) in enumerate(zip(*columns, strict=True)):
+    for row, text in enumerate(texts):
         if text is None:
             raise InputError(f"Row {row}: The text must be a string, not None.")
-        key = str(uuid4()) if key is None else name_of(key)
-        metadata = {} if metadata is None else metadata
-        records.append(Record(key, _NO_VECTOR, text, metadata, source_of(metadata)))
-    check_records(records)
-    return records
+    keys = [str(uuid4()) if key is None else name_of(key) for key in _each("ids", ids, len(texts))]
+    metadatas = _each("metadatas", metadatas, len(texts))
+    return check_columns(keys, texts, metadatas, list(map(source_of, metadatas)))
 
 
 def document_of(record: Record) -> Document:
@@ -66,7 +73,9 @@ def name_of(value: Any) -> Any:
 
 
 def source_of(metadata: Any) -> str | None:
-    source = name_of(metadata.get(SOURCE_KEY)) if isinstance(metadata, Mapping) else None
+    if not isinstance(metadata, (dict, Mapping)) or SOURCE_KEY not in metadata:
+        return None
+    source = name_of(metadata[SOURCE_KEY])
     return source if isinstance(source, str) and len(source) <= MAX_NAME_CHARACTERS else None
 
 

@@ -1,22 +1,21 @@
 """One add: embedded a batch at a time, then written all at once."""
 
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack
 from itertools import count, islice
 from tempfile import SpooledTemporaryFile
-from typing import Any, Self
+from typing import Any, Self, cast
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from hei_store.adapters.opening import check_writable
 from hei_store.adapters.vectors import floats_of
+from hei_store.batches import Batch
 from hei_store.collection import Collection
 from hei_store.core.arrays import Array
 from hei_store.core.config import whole_number
 from hei_store.errors import InputError, MismatchError, StorageError
-from hei_store.progress import progress
-from hei_store.records import Record
+from hei_store.progress import Progress
 
 BATCH_SIZE = 512
 _BYTES_IN_MEMORY = 2**23
@@ -32,7 +31,7 @@ class Load:
     def __init__(
         self,
         collection: Collection,
-        records: list[Record],
+        batch: Batch,
         *,
         batch_size: int = BATCH_SIZE,
         replace_sources: bool = False,
@@ -42,28 +41,28 @@ class Load:
         for name in unknown:
             raise InputError(f"Unknown option {name!r}. Use ids, batch_size or replace_sources.")
         check_writable(collection)
-        self._collection, self._records = collection, records
+        self._collection, self._batch = collection, batch
         self._batch_size = whole_number("batch_size", batch_size)
         self._replace_sources = replace_sources
-        self._rows, self._dimension = 0, collection.info().dimension
+        # With more to embed after the first vectors, a wrong model should not wait for the write.
+        self._dimension = collection.info().dimension if len(batch) > self._batch_size else None
+        self._rows, self._bar = 0, Progress("Embedding", len(batch))
 
     def __enter__(self) -> Self:
-        with ExitStack() as stack:
-            self._spool = stack.enter_context(SpooledTemporaryFile(_BYTES_IN_MEMORY))
-            self._bar = stack.enter_context(progress("Embedding", len(self._records)))
-            self._held = stack.pop_all()
+        self._spool = SpooledTemporaryFile(_BYTES_IN_MEMORY)
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._held.close()
+        self._bar.close()
+        self._spool.close()
 
     def batches(self) -> Iterator[list[str]]:
         """The texts to embed. Hand each batch's vectors to `take` before asking for the next."""
-        for start in range(0, len(self._records), self._batch_size):
-            batch = self._records[start : start + self._batch_size]
-            yield [record.text or "" for record in batch]
-            if self._rows != start + len(batch):
-                raise InputError(f"There are {self._rows - start} vectors for {len(batch)} texts.")
+        for start in range(0, len(self._batch), self._batch_size):
+            texts = self._batch.texts[start : start + self._batch_size]
+            yield [text or "" for text in texts]
+            if self._rows != start + len(texts):
+                raise InputError(f"There are {self._rows - start} vectors for {len(texts)} texts.")
 
     def take(self, vectors: Iterable[ArrayLike]) -> None:
         packed = map(self._packed, count(self._rows), vectors)
@@ -94,16 +93,11 @@ class Load:
     def commit(self) -> list[str]:
         """Write every record or none, and return their ids."""
         self._bar.close()
-        records, vectors = self._records, self._vectors()
-        ids, sources = [r.id for r in records], [r.source for r in records]
-        if self._replace_sources:
-            for record, vector in zip(records, vectors, strict=True):
-                record.vector = vector
-            self._collection.put(records, replacing={s for s in sources if s is not None})
-        elif records:
-            texts, metadatas = [r.text for r in records], [r.metadata for r in records]
-            self._collection.upsert(ids, vectors, texts, metadatas, sources)
-        return ids
+        batch = self._batch
+        replacing = set(batch.sources) - {None} if self._replace_sources else ()
+        if batch:
+            self._collection.write(batch, self._vectors(), replacing=cast(set[str], replacing))
+        return list(batch.ids)
 
     def _vectors(self) -> Array:
         shape = self._rows, self._dimension or 0

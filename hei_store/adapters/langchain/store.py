@@ -10,19 +10,20 @@ from langchain_core.runnables import run_in_executor
 from numpy.typing import ArrayLike
 
 from hei_store.adapters.langchain.documents import (
+    batch_of,
+    batch_of_texts,
     document_of,
     names_of,
-    records_of,
-    records_of_texts,
 )
 from hei_store.adapters.langchain.embeddings import embedder_of
 from hei_store.adapters.langchain.filters import DocumentFilter, tree_of
 from hei_store.adapters.langchain.load import Load
 from hei_store.adapters.langchain.searchable import Searchable
 from hei_store.adapters.opening import Location, open_collection, refuse_arguments
+from hei_store.batches import Batch
 from hei_store.core.config import DEFAULT_RECALL, HEIConfig, Metric
 from hei_store.errors import InputError
-from hei_store.records import Record, listed
+from hei_store.records import listed
 
 Store = TypeVar("Store", bound="HEIVectorStore")
 Ids = Iterable[Any] | None
@@ -86,14 +87,14 @@ class HEIVectorStore(Searchable):
         **kwargs: Any,
     ) -> Self:
         """Open a store and add to it. What it already holds is kept."""
-        return cls._holding(records_of_texts(texts, metadatas, ids), embedding, kwargs)
+        return cls._holding(batch_of_texts(texts, metadatas, ids), embedding, kwargs)
 
     @classmethod
     def from_documents(
         cls, documents: Iterable[Document], embedding: Embeddings, *, ids: Ids = None, **kwargs: Any
     ) -> Self:
         """Open a store and add to it. What it already holds is kept."""
-        return cls._holding(records_of(documents, ids), embedding, kwargs)
+        return cls._holding(batch_of(documents, ids), embedding, kwargs)
 
     @classmethod
     def from_embeddings(
@@ -120,30 +121,28 @@ class HEIVectorStore(Searchable):
         ids: Ids = None,
         **kwargs: Any,
     ) -> Self:
-        records = await run_in_executor(None, records_of_texts, texts, metadatas, ids)
-        return await cls._aholding(records, embedding, kwargs)
+        batch = await run_in_executor(None, batch_of_texts, texts, metadatas, ids)
+        return await cls._aholding(batch, embedding, kwargs)
 
     @classmethod
     async def afrom_documents(
         cls, documents: Iterable[Document], embedding: Embeddings, *, ids: Ids = None, **kwargs: Any
     ) -> Self:
-        records = await run_in_executor(None, records_of, documents, ids)
-        return await cls._aholding(records, embedding, kwargs)
+        batch = await run_in_executor(None, batch_of, documents, ids)
+        return await cls._aholding(batch, embedding, kwargs)
 
     @classmethod
-    def _holding(cls, records: list[Record], embedding: Embeddings, kwargs: dict[str, Any]) -> Self:
+    def _holding(cls, batch: Batch, embedding: Embeddings, kwargs: dict[str, Any]) -> Self:
         options = _take_add_options(kwargs)
         with _closed_on_error(cls(embedding, **kwargs)) as store:
-            store._add(records, options)
+            store._add(batch, options)
         return store
 
     @classmethod
-    async def _aholding(
-        cls, records: list[Record], embedding: Embeddings, kwargs: dict[str, Any]
-    ) -> Self:
+    async def _aholding(cls, batch: Batch, embedding: Embeddings, kwargs: dict[str, Any]) -> Self:
         options = _take_add_options(kwargs)
         with _closed_on_error(await run_in_executor(None, cls, embedding, **kwargs)) as store:
-            await store._aadd(records, options)
+            await store._aadd(batch, options)
         return store
 
     # Adding
@@ -156,12 +155,12 @@ class HEIVectorStore(Searchable):
         The model is given `batch_size` texts at a time. With `replace_sources=True`, these become
         the only chunks of their sources.
         """
-        return self._add(records_of(documents, ids), kwargs)
+        return self._add(batch_of(documents, ids), kwargs)
 
     def add_texts(
         self, texts: Iterable[str], metadatas: Metadatas = None, ids: Ids = None, **kwargs: Any
     ) -> list[str]:
-        return self._add(records_of_texts(texts, metadatas, ids), kwargs)
+        return self._add(batch_of_texts(texts, metadatas, ids), kwargs)
 
     def add_embeddings(
         self,
@@ -172,23 +171,23 @@ class HEIVectorStore(Searchable):
     ) -> list[str]:
         """`add_texts` for pairs of a text and its vector."""
         pairs = listed("text_embeddings", text_embeddings)
-        if not all(isinstance(pair, tuple | list) and len(pair) == 2 for pair in pairs):
+        if not all(isinstance(pair, (tuple, list)) and len(pair) == 2 for pair in pairs):
             raise InputError("add_embeddings takes pairs, as from zip(texts, vectors).")
-        records = records_of_texts([text for text, _ in pairs], metadatas, ids)
-        with Load(self.collection, records, **kwargs) as load:
+        batch = batch_of_texts([text for text, _ in pairs], metadatas, ids)
+        with Load(self.collection, batch, **kwargs) as load:
             load.take(vector for _, vector in pairs)
             return load.commit()
 
     async def aadd_documents(
         self, documents: Iterable[Document], ids: Ids = None, **kwargs: Any
     ) -> list[str]:
-        return await self._aadd(await run_in_executor(None, records_of, documents, ids), kwargs)
+        return await self._aadd(await run_in_executor(None, batch_of, documents, ids), kwargs)
 
     async def aadd_texts(
         self, texts: Iterable[str], metadatas: Metadatas = None, ids: Ids = None, **kwargs: Any
     ) -> list[str]:
-        records = await run_in_executor(None, records_of_texts, texts, metadatas, ids)
-        return await self._aadd(records, kwargs)
+        batch = await run_in_executor(None, batch_of_texts, texts, metadatas, ids)
+        return await self._aadd(batch, kwargs)
 
     async def aadd_embeddings(
         self,
@@ -200,14 +199,14 @@ class HEIVectorStore(Searchable):
         add = self.add_embeddings
         return await run_in_executor(None, add, text_embeddings, metadatas, ids, **kwargs)
 
-    def _add(self, records: list[Record], options: dict[str, Any]) -> list[str]:
-        with Load(self.collection, records, **options) as load:
+    def _add(self, batch: Batch, options: dict[str, Any]) -> list[str]:
+        with Load(self.collection, batch, **options) as load:
             for texts in load.batches():
                 load.take(self._model.embed_documents(texts))
             return load.commit()
 
-    async def _aadd(self, records: list[Record], options: dict[str, Any]) -> list[str]:
-        with await run_in_executor(None, Load, self.collection, records, **options) as load:
+    async def _aadd(self, batch: Batch, options: dict[str, Any]) -> list[str]:
+        with await run_in_executor(None, Load, self.collection, batch, **options) as load:
             for texts in load.batches():
                 await run_in_executor(None, load.take, await self._model.aembed_documents(texts))
             return await run_in_executor(None, load.commit)

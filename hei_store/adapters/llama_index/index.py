@@ -31,10 +31,11 @@ from hei_store.adapters.llama_index.retriever import (
 from hei_store.adapters.llama_index.store import HEIVectorStore
 from hei_store.adapters.opening import Location, check_writable
 from hei_store.adapters.vectors import floats_of
+from hei_store.batches import check_records
 from hei_store.core.config import whole_number
 from hei_store.errors import InputError
-from hei_store.progress import progress
-from hei_store.records import Record, check_records, listed, names
+from hei_store.progress import Progress
+from hei_store.records import Record, listed, names
 
 
 class HEIVectorStoreIndex(VectorStoreIndex):
@@ -216,7 +217,7 @@ class HEIVectorStoreIndex(VectorStoreIndex):
     ) -> Iterator[tuple[list[Record], list[str]]]:
         if not waiting:
             return
-        with progress("Embedding", len(waiting)) as bar:
+        with Progress("Embedding", len(waiting)) as bar:
             for start in range(0, len(waiting), self._insert_batch_size):
                 batch = waiting[start : start + self._insert_batch_size]
                 texts = [node.get_content(MetadataMode.EMBED) for _, node in batch]

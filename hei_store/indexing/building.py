@@ -1,0 +1,78 @@
+"""Building a new generation's index: from the file, or from a first batch as it is written."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+
+from hei_store.core import calibration, generation
+from hei_store.core.arrays import Array
+from hei_store.core.config import HEIConfig
+from hei_store.core.generation import Generation
+from hei_store.core.jit import meanwhile
+from hei_store.core.postings import Postings
+from hei_store.core.snapshot import Snapshot
+from hei_store.indexing.words import Inverter
+from hei_store.progress import Progress
+from hei_store.storage import forks, rows
+from hei_store.storage.catalog import Header
+from hei_store.storage.database import Database
+
+_PAGE = 8192
+
+
+class Built(NamedTuple):
+    """A new generation, ready to publish."""
+
+    snapshot: Snapshot  # with one segment
+    numbers: Array  # each slot's row
+    words: Postings
+
+
+def from_file(database: Database, start: Header, numbers: Array, queries: Array | None) -> Built:
+    """Read in short transactions, so that the log can be recycled. Rows may go meanwhile."""
+
+    def vectors(wanted: Array) -> Array:
+        found = database.read(lambda sql: rows.by_number(sql, wanted.tolist()))
+        return rows.vectors_of(found, start.dimension or 0)
+
+    def page_of(wanted: list[int]) -> list[rows.Row]:
+        first, stop = wanted[0], wanted[-1] + 1
+        return database.read(lambda sql: rows.page(sql, "text, vector", first, stop, _PAGE))
+
+    config, count = start.parsed_config(), len(numbers)
+    # A fork while BLAS is at work can hang either process.
+    with forks.this_thread.lock, Progress("Indexing", count) as bar:
+        learned = Generation.learn(
+            config, vectors(numbers[generation.sample_of(config, count)]), count
+        )
+        codes, found, texts, size = learned.allocate(count), numbers.copy(), Inverter(), 0
+        for first in range(0, count, _PAGE):
+            page = page_of(wanted := numbers[first : first + _PAGE].tolist())
+            slots = slice(size, size := size + len(page))
+            found[slots] = [row[0] for row in page]
+            learned.encode(rows.vectors_of(page, learned.dimension), codes.part(slots))
+            texts.add([row[1] for row in page], np.arange(slots.start, size))
+            bar.update(len(wanted))
+        snapshot, sampled = Snapshot.sealing(learned, codes.part(slice(size))), queries is None
+        if queries is None:
+            queries = vectors(found[calibration.sample_queries(size)])
+        return Built(snapshot.calibrated(queries, stored=sampled), found[:size], texts.postings())
+
+
+def while_writing(
+    write: Callable[[], Header], config: HEIConfig, matrix: Array, texts: Sequence[str | None]
+) -> tuple[Header, Built]:
+    """Call `write`, which appends these rows, and on another thread index them alone."""
+    count, inverter = len(matrix), Inverter()
+    with forks.this_thread.lock, meanwhile(partial(Snapshot.learn, config, matrix)) as learning:
+        header = write()
+        with Progress("Indexing", count) as bar:
+            for first in range(0, count, _PAGE):
+                page = texts[first : first + _PAGE]
+                inverter.add(page, np.arange(first, first + len(page)))
+                bar.update(len(page))
+            words = inverter.postings()
+            numbers = np.arange(header.next_row - count, header.next_row)
+            return header, Built(learning(), numbers, words)
