@@ -140,7 +140,7 @@ def _learn(config: HEIConfig, views: tuple[View, ...], vectors: Array) -> Genera
     config = replace(config, views=views, stage1="overlap")  # which learns at any size
     rows, dimension = vectors.shape
     config.check_fits(dimension, rows)
-    return Generation.learn(config, vectors[generations.sample_of(config, rows)], rows)
+    return Generation.learn(config, vectors)[0]
 
 
 def _studies(generation: Generation, vectors: Array) -> list[_Study]:

@@ -5,15 +5,12 @@ from typing import NamedTuple
 import numpy as np
 
 from hei_store.core.arrays import LINE, Array, aligned
-from hei_store.core.codes import NORM, SCALE, Codes
-from hei_store.core.jit import f32, i32, in_chunks, kernel, step
+from hei_store.core.codes import SCALE, Codes
+from hei_store.core.jit import i32, kernel, step
 from hei_store.core.simd import TILE_ATOMS, TILE_ROWS, activate_rows
-from hei_store.core.vectors import unit
 
-SAMPLES_PER_ATOM = 48
-DAMPING = 0.5  # no damping, or full damping, needs 1.5 to 2 times the candidates
+DAMPING = 0.65  # at 0.5 or 0.8 a search needs about a tenth more candidates
 ZERO = 8  # atoms are stored as 4-bit unsigned numbers around this
-_SPARSITY = (1, 1) + (4,) * 8  # atoms a row in each round: k-means, then sparse coding
 _TAKEN = -(2**30)
 
 
@@ -46,10 +43,6 @@ def tiles_of(directions: Array) -> Array:
     return tiles
 
 
-def _quantise(directions: Array) -> Atoms:
-    return Atoms(tiles_of(directions), np.rint(directions @ directions.T * 127).astype(np.int8))
-
-
 @step
 def code_offset(code: Array) -> int:
     """What the atoms' unsigned storage adds to each activation of this code."""
@@ -60,10 +53,8 @@ def code_offset(code: Array) -> int:
 
 
 @kernel
-def _select(
-    atoms: Atoms, codes: Codes, damping: float, features: Array, values: Array, work: Array
-) -> None:
-    """Pick each row's atoms greedily; a pick takes `damping` of its share from similar atoms."""
+def _select(atoms: Atoms, codes: Codes, features: Array, values: Array, work: Array) -> None:
+    """Pick each row's atoms greedily; a pick takes `DAMPING` of its share from similar atoms."""
     count, width = len(atoms.gram), codes.int8.shape[1]
     # An argmax vectorises if the index rides in the value's low bits. `gain` makes room for it.
     gain, high_bits = i32(max(1, 2**26 // (127 * ZERO * width))), i32(-count)
@@ -80,57 +71,17 @@ def _select(
             values[row, pick] = strength[atom] * codes.terms[row, SCALE] / (gain * atom_norm(width))
             if pick == features.shape[1] - 1:
                 break
-            share, like = i32(max(strength[atom], 0) * damping / 127), atoms.gram[atom]
+            share, like = i32(max(strength[atom], 0) * DAMPING / 127), atoms.gram[atom]
             strength[atom], best = _TAKEN, i32(-(2**31))
             for a in range(count):
                 strength[a] = i32(strength[a] - i32(share * like[a]))
                 best = i32(max(best, i32((strength[a] & high_bits) | a)))
 
 
-def select(atoms: Atoms, codes: Codes, k: int, damping: float = DAMPING) -> tuple[Array, Array]:
+def select(atoms: Atoms, codes: Codes, k: int) -> tuple[Array, Array]:
     """Each row's `k` atoms and their activations."""
     shape = len(codes.int8), k
     features, values = np.empty(shape, np.uint16), np.empty(shape, np.float32)
     work = aligned((TILE_ROWS, len(atoms.gram)), np.int32)
-    _select(atoms, codes, damping, features, values, work)
+    _select(atoms, codes, features, values, work)
     return features, values
-
-
-@kernel
-def _accumulate(codes: Codes, features: Array, values: Array, usage: Array, fit: Array) -> None:
-    """Add up the normal equations of fitting atoms to the rows' directions."""
-    for row in range(len(features)):
-        norm = codes.terms[row, NORM]
-        if norm < 1e-30:
-            continue
-        code = codes.int8[row]
-        for pick in range(features.shape[1]):
-            weight, atom = values[row, pick] / norm, features[row, pick]
-            for other in range(features.shape[1]):
-                usage[atom, features[row, other]] += weight * (values[row, other] / norm)
-            total, factor = fit[atom], f32(weight * (codes.terms[row, SCALE] / norm))
-            for i in range(len(code)):
-                total[i] += factor * f32(code[i])
-
-
-def _refit(directions: Array, sample: Codes, sparsity: int) -> Array:
-    atoms, ridge = _quantise(directions), np.float32(1e-2)  # the ridge holds an unused atom still
-    picks = in_chunks(
-        len(sample.int8), 4096, lambda rows: select(atoms, sample.part(rows), sparsity, 1.0)
-    )
-    features, values = (np.concatenate(arrays) for arrays in zip(*picks, strict=True))
-    usage, fit = ridge * np.eye(len(directions), dtype=np.float32), ridge * directions
-    _accumulate(sample, features, values, usage, fit)
-    return unit(fit if sparsity == 1 else np.linalg.solve(usage, fit))
-
-
-def learn(sample: Codes, count: int, rng: np.random.Generator) -> Atoms:
-    """Fit `count` atoms to a sample of any size, none included."""
-    rows, width = sample.int8.shape
-    directions = rng.standard_normal((count, width), np.float32)  # the noise parts equal seeds
-    seeds = rng.permutation(rows)[:count]
-    directions[: len(seeds)] += sample.int8[seeds]
-    directions = unit(directions)
-    for sparsity in _SPARSITY if rows else ():
-        directions = _refit(directions, sample, sparsity)
-    return _quantise(directions)

@@ -3,14 +3,14 @@
 Codes and postings of different generations never mix.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from math import comb
 from typing import NamedTuple, Self
 
 import numpy as np
 
-from hei_store.core import atoms, codes, heap, hyperedges, postings
+from hei_store.core import atoms, codes, heap, hyperedges, postings, training
 from hei_store.core.arrays import Array
 from hei_store.core.atoms import NO_ATOMS, Atoms
 from hei_store.core.codes import Codes, Frame
@@ -21,6 +21,7 @@ from hei_store.core.vectors import unit
 
 TRAIN_AT = 16_384  # below this many rows a scan is as fast as hyperedges
 _MEAN_SAMPLE = 4096
+_CHUNK = 2048  # rows that a thread encodes at a time
 _SEED = 0x4E1
 
 
@@ -36,6 +37,13 @@ class FittedView(NamedTuple):
         selections = features[:, self.columns]
         return hyperedges.keys_of(selections, self.view, self.features, self.first_key)
 
+    def record(self, features: Array, values: Array, out: Codes) -> None:
+        """Keep each row's selection, in ascending order."""
+        out.features[:, self.columns] = np.sort(features)
+        if out.activations.size:
+            order = features.argsort()
+            out.activations[:, self.columns] = np.take_along_axis(np.abs(values), order, 1)
+
 
 def atom_counts(config: HEIConfig, rows: int) -> tuple[int, ...]:
     """The atoms that each view gets at this size. Empty while scans serve better than views."""
@@ -47,10 +55,9 @@ def atom_counts(config: HEIConfig, rows: int) -> tuple[int, ...]:
     )
 
 
-def sample_of(config: HEIConfig, rows: int) -> Array:
-    """Which of this many rows to learn from, in ascending order."""
-    wanted = max(_MEAN_SAMPLE, atoms.SAMPLES_PER_ATOM * max(atom_counts(config, rows), default=0))
-    return np.sort(np.random.default_rng(_SEED).choice(rows, min(rows, wanted), replace=False))
+def sample_of(rows: int) -> Array:
+    """Which of this many rows to take the mean of, in ascending order."""
+    return np.sort(np.random.default_rng(_SEED).choice(rows, min(rows, _MEAN_SAMPLE), False))
 
 
 @kernel
@@ -77,14 +84,25 @@ class Generation:
     atoms: tuple[Atoms, ...]  # one for each view, or none while the index is untrained
 
     @classmethod
-    def learn(cls, config: HEIConfig, sample: Array, rows: int) -> Self:
-        """Learn from the `sample_of` a collection of `rows` vectors."""
-        rng = np.random.default_rng(_SEED)
-        frame = codes.fit_frame(sample[:: len(sample) // _MEAN_SAMPLE or 1], config.metric, rng)
-        counts = atom_counts(config, rows)
-        encoded = cls(config, frame, ()).encode(sample if any(counts) else sample[:0])
-        learned = (atoms.learn(encoded, count, rng) if count else NO_ATOMS for count in counts)
-        return cls(config, frame, tuple(learned))
+    def draft(cls, config: HEIConfig, sample: Array, rows: int) -> Self:
+        """The frame, from the `sample_of` this many rows. Its codes lack only learned features."""
+        frame = codes.fit_frame(sample, config.metric, np.random.default_rng(_SEED))
+        return cls(config, frame, (NO_ATOMS,) * len(atom_counts(config, rows)))
+
+    def trained(self, encoded: Codes) -> "Generation":
+        """Learn a draft's atoms from the codes that it gave, and complete those codes."""
+        rng, rows = np.random.default_rng(_SEED + 1), len(encoded.terms)
+        counts = atom_counts(self.config, max(rows, TRAIN_AT)) if self.atoms else ()
+        learned = (training.learn(encoded, count, rng) if count else NO_ATOMS for count in counts)
+        whole = replace(self, atoms=tuple(learned))
+        in_chunks(rows if any(counts) else 0, _CHUNK, lambda at: whole._pick(encoded.part(at)))
+        return whole
+
+    @classmethod
+    def learn(cls, config: HEIConfig, matrix: Array) -> tuple["Generation", Codes]:
+        draft = cls.draft(config, matrix[sample_of(len(matrix))], len(matrix))
+        encoded = draft.encode(matrix)
+        return draft.trained(encoded), encoded
 
     @property
     def dimension(self) -> int:
@@ -114,22 +132,22 @@ class Generation:
 
     def encode(self, vectors: Array, into: Codes | None = None) -> Codes:
         out = self.allocate(len(vectors)) if into is None else into
-        in_chunks(len(vectors), 2048, lambda rows: self._encode(vectors[rows], out.part(rows)))
+        in_chunks(len(vectors), _CHUNK, lambda rows: self._encode(vectors[rows], out.part(rows)))
         return out
 
     def _encode(self, vectors: Array, out: Codes) -> None:
         codes.encode(self.frame, vectors, out)
         if self.config.metric == "cosine" and any(f.view.kind != "learned" for f in self.views):
             vectors = unit(vectors)
-        for view, learned, _, columns, _ in self.views:
-            if view.kind == "learned":
-                features, values = atoms.select(learned, out, view.k)
-            else:
-                features, values = select_coordinates(vectors, view)
-            out.features[:, columns] = np.sort(features)
-            if out.activations.size:
-                rows = np.arange(len(values))[:, None]
-                out.activations[:, columns] = np.abs(values)[rows, features.argsort()]
+        for fitted in self.views:
+            if fitted.view.kind != "learned":
+                fitted.record(*select_coordinates(vectors, fitted.view), out)
+        self._pick(out)
+
+    def _pick(self, out: Codes) -> None:
+        for fitted in self.views:
+            if len(fitted.atoms.gram):
+                fitted.record(*atoms.select(fitted.atoms, out, fitted.view.k), out)
 
     def invert(self, features: Array, first_slot: int, live: Array | None = None) -> Postings:
         """The posting lists of the slots from `first_slot` on, or of those that `live` marks."""

@@ -31,7 +31,8 @@ _STRONGEST, _ROWS_AHEAD = 8, 6
 
 # Across models, corpora, values of k and kinds of query, the floor that reaches a given recall
 # rises with two cosines: the query's to its k-th neighbour, and to its strongest atoms. So
-# calibration has only an offset to find, and easy queries stop early.
+# calibration has only an offset to find, and easy queries stop early. Stored calibrations depend
+# on these two and on `_DAMPING`, so a change to any of them is a change of format.
 _PER_CLOSENESS, _PER_FIT = 0.55, 0.85
 
 

@@ -15,7 +15,7 @@ from hei_store.core.calibration import Calibration
 from hei_store.core.candidates import NO_LISTS, Lists
 from hei_store.core.codes import Codes
 from hei_store.core.config import HEIConfig
-from hei_store.core.generation import Generation, sample_of
+from hei_store.core.generation import Generation
 from hei_store.core.narrowing import Funnel
 from hei_store.core.pinning import Pinned
 from hei_store.core.plan import EXACT, PLAN, Plan
@@ -113,10 +113,8 @@ class Snapshot:
     @classmethod
     def learn(cls, config: HEIConfig, matrix: Array) -> "Snapshot":
         """A calibrated index of checked vectors, in a new generation."""
-        rows = len(matrix)
-        learned = Generation.learn(config, matrix[sample_of(config, rows)], rows)
-        snapshot = cls.sealing(learned, learned.encode(matrix))
-        return snapshot.calibrated(matrix[calibration.sample_queries(rows)], stored=True)
+        snapshot = cls.sealing(*Generation.learn(config, matrix))
+        return snapshot.calibrated(matrix[calibration.sample_queries(len(matrix))], stored=True)
 
     @property
     def size(self) -> int:

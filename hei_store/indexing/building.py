@@ -42,20 +42,18 @@ def from_file(database: Database, start: Header, numbers: Array, queries: Array 
         return database.read(lambda sql: rows.page(sql, "text, vector", first, stop, _PAGE))
 
     config, count = start.parsed_config(), len(numbers)
-    # A fork while BLAS is at work can hang either process.
-    with forks.this_thread.lock, Progress("Indexing", count) as bar:
-        learned = Generation.learn(
-            config, vectors(numbers[generation.sample_of(config, count)]), count
-        )
-        codes, found, texts, size = learned.allocate(count), numbers.copy(), Inverter(), 0
+    with Progress("Indexing", count) as bar:
+        draft = Generation.draft(config, vectors(numbers[generation.sample_of(count)]), count)
+        codes, found, texts, size = draft.allocate(count), numbers.copy(), Inverter(), 0
         for first in range(0, count, _PAGE):
             page = page_of(wanted := numbers[first : first + _PAGE].tolist())
             slots = slice(size, size := size + len(page))
             found[slots] = [row[0] for row in page]
-            learned.encode(rows.vectors_of(page, learned.dimension), codes.part(slots))
+            draft.encode(rows.vectors_of(page, draft.dimension), codes.part(slots))
             texts.add([row[1] for row in page], np.arange(slots.start, size))
             bar.update(len(wanted))
-        snapshot, sampled = Snapshot.sealing(learned, codes.part(slice(size))), queries is None
+        codes = codes.part(slice(size))
+        snapshot, sampled = Snapshot.sealing(draft.trained(codes), codes), queries is None
         if queries is None:
             queries = vectors(found[calibration.sample_queries(size)])
         return Built(snapshot.calibrated(queries, stored=sampled), found[:size], texts.postings())

@@ -49,7 +49,7 @@ class State:
             generation, layout = stored.read_generation(sql, header)
         else:
             nothing = np.zeros((0, header.dimension or 1), np.float32)
-            generation = Generation.learn(header.parsed_config(), nothing, 0)
+            generation, _ = Generation.learn(header.parsed_config(), nothing)
             layout = Layout.of(rows.all_numbers(sql, header), header.next_row)
         room = generation.allocate(0)
         empty = Snapshot(generation, room, Allowed(np.zeros(0, np.uint64), 0), [])

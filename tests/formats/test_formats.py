@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from hei_store import Collection, StorageError
-from hei_store.core import atoms, calibration
+from hei_store.core import calibration, training
 from hei_store.core.generation import Generation
 from hei_store.storage import schema
 from hei_store.storage.entries import Entry
@@ -30,7 +30,7 @@ def query(path, statement):
 
 
 def test_a_stored_file_gives_its_records_and_is_searched_without_recomputing(stored, monkeypatch):
-    monkeypatch.setattr(atoms, "learn", None)
+    monkeypatch.setattr(training, "learn", None)
     monkeypatch.setattr(calibration, "calibrate", None)
     with Collection(stored, embedder=MODEL) as docs:
         with patch.object(
