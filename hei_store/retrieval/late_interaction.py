@@ -23,6 +23,7 @@ _SCAN_BELOW = 16_384  # rows; bounding them all costs no more than nominating so
 _PAIRS, _ROWS = 2**18, 8192  # of a query vector and a row, and of rows, held at once
 _LEAST_WATCHED = 10  # leaders; fewer could all come early by luck
 _LEAST_RECALL = 0.8  # of one query vector's nearest rows
+_FEW_VECTORS = 3
 _SAMPLED = 16  # documents, for the typical score
 _STANDARD_ERRORS = 6  # allowed to an int8 score, unless the search is exact
 
@@ -92,8 +93,9 @@ class _Documents:
     def __init__(self, snapshot: Snapshot, queries: Array, groups: Groups, recall: float) -> None:
         self.snapshot, self.queries, self.groups = snapshot, queries, groups
         self._frame, width = snapshot.generation.frame, snapshot.generation.width
-        # The more query vectors there are, the more chances a good document has to be nominated.
-        self._recall_each = max(_LEAST_RECALL, 1 - (1 - recall) * len(queries) ** 2)
+        # With a few query vectors a good document may match only one. More give it more chances.
+        chances = max(1, len(queries) / _FEW_VECTORS) ** 2
+        self._recall_each = max(_LEAST_RECALL, 1 - (1 - recall) * chances)
         self._spread = 1.0 if recall == 1 else min(1.0, _STANDARD_ERRORS / width**0.5)
 
     def nominees(self, depth: int, among: Allowed) -> tuple[Array, float]:
