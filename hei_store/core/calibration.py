@@ -48,6 +48,7 @@ def plan_for(calibration: Calibration | None, recall: float, budget: int = 0) ->
         return Plan(NEVER, budget, 0.0, 0.0, (scan_slack,) * 3, scan_slack)
     depths = _MARGIN + _read_off(calibration.depths, miss * _PROBE_SHARE)
     slacks = _read_off(calibration.slacks, miss * (1 - _PROBE_SHARE))
+    slacks[np.isinf(depths)] = np.inf  # only a budget probes then, and the sample is no guide
     slacks = np.maximum(np.minimum(slacks, scan_slack), 1.0)
     easy, hardest = calibration.easy, calibration.hardest
     return Plan(tuple(depths.tolist()), budget, easy, hardest, tuple(slacks.tolist()), scan_slack)

@@ -14,7 +14,7 @@ import numpy as np
 
 from hei_store.core.arrays import LINE, Array, aligned, round_up
 from hei_store.core.config import Metric
-from hei_store.core.jit import f32, f64, i32, kernel, reduction, step
+from hei_store.core.jit import boolean, f32, f64, i32, kernel, reduction, step
 from hei_store.core.simd import bit_plane, hadamard
 from hei_store.core.vectors import COSINE, DOT, EUCLIDEAN, METRIC_CODES, dot, unit
 
@@ -133,7 +133,7 @@ def _encode(frame: Frame, vectors: Array, codes: Codes, work: Array, positive: A
     y, width, end = work[0], work.shape[1], codes.sketches.shape[1]
     for row in range(len(vectors)):
         code, sketch = codes.int8[row], codes.sketches[row]
-        bias = enter_frame(frame, vectors[row], False, y, work[1])
+        bias = enter_frame(frame, vectors[row], boolean(False), y, work[1])
         energy, scale, ones = dot(y, y), peak(y) / f32(127), 0
         if frame.metric == EUCLIDEAN:
             bias = -energy / 2

@@ -22,19 +22,19 @@ _MAX_K: dict[Kind, int] = {"learned": 16, "positive": 256, "negative": 256}
 
 def whole_number(name: str, value: object, least: int = 1) -> int:
     """Return `value` as an int, or raise an `InputError` that names the argument."""
-    if type(value) is int or (isinstance(value, Integral) and not isinstance(value, bool)):
-        number = int(value)
-        if number >= least:
-            return number
+    if type(value) is int and value >= least:
+        return value
+    if isinstance(value, Integral) and not isinstance(value, bool) and int(value) >= least:
+        return int(value)
     raise InputError(f"{name} must be a whole number of at least {least}, not {value!r}.")
 
 
 def recall_target(value: object) -> float:
     """Return `value` as a recall in (0, 1], or raise an `InputError`."""
-    if type(value) is float or isinstance(value, Real):
-        recall = float(value)
-        if 0 < recall <= 1:
-            return recall
+    if type(value) is float and 0.0 < value <= 1.0:
+        return value
+    if isinstance(value, Real) and 0 < float(value) <= 1:
+        return float(value)
     raise InputError(f"recall must be above 0 and at most 1, not {value!r}.")
 
 

@@ -53,13 +53,16 @@ class HEIIndex:
         a `budget` of candidates. A matrix of queries gives matrices, computed on a thread pool,
         in which row -1 and score -inf pad any answer that the paper's views leave short.
         """
-        k, plan, snapshot = whole_number("k", k), self._plan(recall, budget), self.snapshot
+        k, plan = whole_number("k", k), self._plan(recall, budget)
         queries = as_floats(query, "The query")
-        if queries.shape == (self.dimension,):
-            return snapshot.nearest(queries, k, plan)
+        if queries.ndim == 1 and len(queries) == self.dimension:
+            return self.snapshot.nearest(queries, k, plan)
         if queries.ndim != 2:
             self._query(queries)  # says what is wrong with the shape
-        queries, k = as_matrix(queries, self.config.metric, self.dimension), min(k, len(self))
+        return self._search_many(as_matrix(queries, self.config.metric, self.dimension), k, plan)
+
+    def _search_many(self, queries: Array, k: int, plan: Pinned[Plan]) -> tuple[Array, Array]:
+        k, snapshot = min(k, len(self)), self.snapshot
         rows = np.full((len(queries), k), -1, np.int64)
         scores = np.full((len(queries), k), -np.inf, np.float32)
 

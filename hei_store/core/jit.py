@@ -5,83 +5,53 @@ under concurrent calls or after a fork. They run without Numba's allocator, whic
 reference counting: callers pass in every array, outputs included.
 """
 
-import hashlib
-import logging
 import os
 import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
-from functools import cache
-from pathlib import Path
 from typing import Any, TypeVar, cast
 
 import numba
 import numpy as np
-from numba.core.caching import FunctionCache
+
+from hei_store.core import compiler
 
 F = TypeVar("F", bound=Callable[..., Any])
 T = TypeVar("T")
 
 # Casts for use in kernels. Numba widens arithmetic to 64 bits unless told otherwise, and adds a
-# wraparound test to every signed index.
+# wraparound test to every signed index. It also compiles a step again for each literal argument.
+boolean: Any = np.bool_
 f32: Any = np.float32
 f64: Any = np.float64
 i32: Any = np.int32
 i64: Any = np.int64
+u32: Any = np.uint32
 u64: Any = np.uint64
 
 _CORES = os.cpu_count() or 1
 _OPTIONS = {"nogil": True, "error_model": "numpy", "_nrt": False, "no_cfunc_wrapper": True}
-
-
-@cache
-def _source_stamp() -> str:
-    files = sorted(Path(__file__).parent.glob("*.py"))
-    return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()
-
-
-@cache
-def _announce_compiling() -> None:
-    logging.getLogger("hei_store").warning("hei_store is compiling for this CPU, once.")
-
-
-class _Cache(FunctionCache):  # type: ignore[misc]
-    """Numba's cache, which by itself misses edits to callees and changes of bounds checking."""
-
-    def _index_key(self, signature: Any, codegen: Any) -> Any:
-        return super()._index_key(signature, codegen), _source_stamp(), numba.config.BOUNDSCHECK
-
-    def load_overload(self, signature: Any, context: Any) -> Any:
-        # Numba would first import its whole compiler, which costs 0.3 s and 45 MB, and which a
-        # kernel that never allocates does not need in order to run.
-        with suppress(OSError):
-            if (compiled := self._load_overload(signature, context)) is not None:
-                return compiled
-        _announce_compiling()
-        return None
-
-    def save_overload(self, signature: Any, compiled: Any) -> None:
-        with suppress(OSError):  # a full disk costs the cache, not the search
-            super().save_overload(signature, compiled)
+_CALLEE = {**_OPTIONS, "no_cpython_wrapper": True, "pipeline_class": compiler.FragmentCompiler}
 
 
 def kernel(function: F) -> F:
     """Compile, on first use, a function that Python calls."""
     dispatcher = numba.njit(**_OPTIONS)(function)
     with suppress(RuntimeError):  # raised when no folder is writable
-        dispatcher._cache = _Cache(function)
+        dispatcher._cache = compiler.Cache(function)
+    dispatcher.compile = compiler.uncollected(dispatcher.compile)
     return cast(F, dispatcher)
 
 
 def step(function: F) -> F:
     """Compile a function that only other kernels call."""
-    return cast(F, numba.njit(**_OPTIONS, no_cpython_wrapper=True, forceinline=True)(function))
+    return cast(F, numba.njit(**_CALLEE, forceinline=True)(function))
 
 
 def routine(function: F) -> F:
     """A `step` that is too large to copy into each of its callers."""
-    return cast(F, numba.njit(**_OPTIONS, no_cpython_wrapper=True)(function))
+    return cast(F, numba.njit(**_CALLEE)(function))
 
 
 def passage(function: F) -> F:
@@ -91,8 +61,7 @@ def passage(function: F) -> F:
 
 def reduction(function: F) -> F:
     """A `step` that may sum in any order, and so vectorise. Sum in float64, so that CPUs agree."""
-    options = {**_OPTIONS, "no_cpython_wrapper": True, "fastmath": {"reassoc"}}
-    return cast(F, numba.njit(**options)(function))
+    return cast(F, numba.njit(**_CALLEE, fastmath={"reassoc"})(function))
 
 
 @step

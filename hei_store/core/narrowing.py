@@ -11,7 +11,7 @@ import numpy as np
 from hei_store.core import heap
 from hei_store.core.arrays import LINE, Array, aligned, sparse
 from hei_store.core.codes import Codes
-from hei_store.core.jit import f32, i32, i64, routine, step, u64
+from hei_store.core.jit import f32, i32, i64, routine, step, u32, u64
 from hei_store.core.query import Query, bound_by_sketch, closeness, code_score
 from hei_store.core.simd import at_least, count_at_least, lowest_bit, prefetch, prefetch_row
 
@@ -152,7 +152,7 @@ def least_closeness(query: Query, codes: Codes, funnel: Funnel, k: int) -> float
     """The lowest `closeness` among the leaders, or -1 while there are fewer than `k`."""
     least = f32(1)
     for slot in funnel.heap_slots[:k]:
-        least = min(least, f32(-1) if slot == heap.EMPTY else closeness(query, codes, slot))
+        least = min(least, f32(-1) if slot == heap.EMPTY else closeness(query, codes, u32(slot)))
     return least  # type: ignore[no-any-return]
 
 

@@ -9,9 +9,9 @@ import numpy as np
 from hei_store.core import heap, probes
 from hei_store.core.arrays import Array, aligned, round_up
 from hei_store.core.atoms import Atoms, atom_norm, code_offset, tiles_of
-from hei_store.core.codes import BIAS, NORM, SCALE, Codes, Frame
+from hei_store.core.codes import BIAS, NORM, SCALE, Codes, Frame, enter_frame
 from hei_store.core.generation import Generation
-from hei_store.core.jit import f32, has, i32, in_chunks, kernel, u64
+from hei_store.core.jit import boolean, f32, f64, has, i32, i64, in_chunks, kernel, u64
 from hei_store.core.probes import ProbeSpace
 from hei_store.core.query import (
     SKETCH_ROOM,
@@ -33,11 +33,9 @@ _DUPLICATE = 0.975  # a closer row is the query itself or a copy, which would fl
 
 
 @kernel
-def _enter(frame: Frame, queries: Array, space: QuerySpace, out: Array) -> None:
+def _enter(frame: Frame, queries: Array, out: Array, spare: Array) -> None:
     for q in range(len(queries)):
-        prepare(frame, queries[q], space)
-        for i in range(out.shape[1]):
-            out[q, i] = space.floats[0, i]
+        enter_frame(frame, queries[q], boolean(True), out[q], spare)
 
 
 @kernel
@@ -71,7 +69,7 @@ def _nearest(frame: Frame, codes: Codes, live: Array, queries: Array) -> Array:
     """Each query's `_KEPT` nearest slots, in no order, padded with `heap.EMPTY`."""
     count, width = len(queries), len(frame.shuffle)
     framed = np.zeros((round_up(count, 64), width), np.float32)
-    _enter(frame, queries, query_space(width), framed)
+    _enter(frame, queries, framed, np.empty(width, np.float32))
     floats = aligned((3, len(framed)), np.float32)
     floats[0] = np.linalg.norm(framed.astype(np.float64), axis=1)
     floats[1] = np.where(np.arange(len(framed)) < count, -np.inf, np.inf)
@@ -100,7 +98,8 @@ def _observe(
             out[CLOSENESS, n] = closeness(query, codes, slots[n])
             out[PROMISE, n] = promise / per_cosine if promise else -np.inf
         for slack in range(2):
-            bound_by_sketch(query, codes.sketches, slots, _KEPT, slack, out[ESTIMATE + slack])
+            bounds = out[ESTIMATE + slack]
+            bound_by_sketch(query, codes.sketches, slots, i64(_KEPT), f64(slack), bounds)
 
 
 def survey(

@@ -16,7 +16,7 @@ from hei_store.core.codes import (
     peak,
     sketch_lines,
 )
-from hei_store.core.jit import f32, i32, step, u64
+from hei_store.core.jit import boolean, f32, i32, step, u64
 from hei_store.core.simd import (
     BATCH,
     SKETCHES_AHEAD,
@@ -66,7 +66,7 @@ def query_space(width: int) -> QuerySpace:
 @step
 def prepare(frame: Frame, vector: Array, space: QuerySpace) -> Query:
     q, levels = space.floats[0], space.bytes[1]
-    along_mean = enter_frame(frame, vector, True, q, space.floats[1])
+    along_mean = enter_frame(frame, vector, boolean(True), q, space.floats[1])
     energy, top, level_sum = dot(q, q), peak(q), i32(0)
     inverse = f32(1) / top
     for i in range(len(q)):

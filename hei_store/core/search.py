@@ -16,7 +16,7 @@ from hei_store.core.candidates import (
     take_unseen,
 )
 from hei_store.core.codes import Codes, Frame
-from hei_store.core.jit import i64, kernel, passage, step
+from hei_store.core.jit import f64, i64, kernel, passage, step
 from hei_store.core.narrowing import CANDIDATES, CHUNK, PATH, PROBES, Funnel
 from hei_store.core.pinning import kind_of, unpin
 from hei_store.core.plan import KS, PLAN, Plan, settings_for
@@ -124,7 +124,7 @@ def _probe(run: _Run, scan_cost: int) -> bool:
             wanted = reached - (_STRIDE / 2 if far else _STRIDE / 8)
             continue
         closeness = narrowing.least_closeness(run.query, tables.codes, run.funnel, run.k)
-        wanted = probes.expected_promise(closeness, fit) - run.depth
+        wanted = probes.expected_promise(f64(closeness), fit) - run.depth
         if closeness >= plan.hardest and wanted >= reached:
             return True
         wanted = max(wanted if closeness >= plan.hardest else 0.0, reached - _STRIDE)

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, lru_cache
 from math import comb
-from typing import Any, NamedTuple, Self
+from typing import NamedTuple, Self
 
 import numpy as np
 
@@ -23,7 +23,6 @@ from hei_store.core.postings import Postings
 from hei_store.core.search import NO_VECTORS, Scratch, Tables
 
 NO_SLOTS = np.zeros(0, np.uint32)
-_threads = threading.local()
 
 
 @dataclass(frozen=True)
@@ -72,15 +71,31 @@ class Allowed(NamedTuple):
         return cls(pack(np.ones(size, bool)), size)
 
 
-def _scratch(width: int, atoms: int, slots: int, k: int) -> Pinned[Scratch]:
-    """This thread's working memory, with at least the room asked for."""
-    kept: dict[Any, tuple[int, int, Pinned[Scratch]]] = _threads.__dict__
-    held = kept.get((width, atoms))
-    if held is None or held[0] < slots or held[1] < k:
-        slots, k = max(2 * slots, held[0] if held else 0), max(k, 128)
-        scratch = Pinned(search.scratch(width, atoms, slots + narrowing.CHUNK, k), search.SCRATCH)
-        held = kept[width, atoms] = slots, k, scratch
-    return held[2]
+class _Room(NamedTuple):
+    """One thread's working memory."""
+
+    slots: int
+    k: int
+    scratch: Pinned[Scratch]
+    funnel: Funnel
+
+
+class _Thread(threading.local):
+    def __init__(self) -> None:
+        self.rooms: dict[tuple[int, int], _Room] = {}
+
+
+_thread = _Thread()
+
+
+def _room(shape: tuple[int, int], slots: int, k: int) -> _Room:
+    """Keep a new one for indexes of this width and number of atoms, with at least this room."""
+    old = _thread.rooms.get(shape)
+    slots, k = max(2 * slots, old.slots if old else 0), max(k, 128)
+    scratch = search.scratch(*shape, slots + narrowing.CHUNK, k)
+    room = _Room(slots, k, Pinned(scratch, search.SCRATCH), scratch.funnel)
+    _thread.rooms[shape] = room
+    return room
 
 
 @lru_cache(maxsize=32)
@@ -116,7 +131,7 @@ class Snapshot:
         snapshot = cls.sealing(*Generation.learn(config, matrix))
         return snapshot.calibrated(matrix[calibration.sample_queries(len(matrix))], stored=True)
 
-    @property
+    @cached_property
     def size(self) -> int:
         """The number of slots, dead ones included."""
         return len(self.codes.terms)
@@ -143,8 +158,8 @@ class Snapshot:
         return Pinned(tables, search.TABLES)
 
     @cached_property
-    def _shape(self) -> tuple[int, int, int]:
-        return self.generation.width, len(self.generation.pair_atoms.gram), self.size
+    def _shape(self) -> tuple[int, int]:
+        return self.generation.width, len(self.generation.pair_atoms.gram)
 
     @cached_property
     def _plans(self) -> Callable[[float, int], Pinned[Plan]]:
@@ -182,8 +197,8 @@ class Snapshot:
     def nearest(self, query: Array, k: int, plan: Pinned[Plan]) -> tuple[Array, Array]:
         """The top `k` live slots and their exact scores, from a snapshot that has `vectors`."""
         count, funnel = self._search(query, k, plan, self.live)
-        k = min(k, count)
-        return funnel.heap_slots[:k].copy(), funnel.heap_scores[:k].copy()
+        best = slice(k if k < count else count)
+        return funnel.heap_slots[best].copy(), funnel.heap_scores[best].copy()
 
     def explain(self, query: Array, k: int, plan: Pinned[Plan], allowed: Allowed) -> Explanation:
         path, *counts = self._search(query, k, plan, allowed)[1].tally.tolist()
@@ -216,9 +231,11 @@ class Snapshot:
     ) -> tuple[int, Funnel]:
         """The length of the shortlist, and the funnel that holds it."""
         bitmap, matching = allowed
-        k, extra = min(k, matching), NO_SLOTS
-        scratch = _scratch(*self._shape, k)
-        funnel = scratch.value.funnel
+        k, extra = k if k < matching else matching, NO_SLOTS
+        room = _thread.rooms.get(self._shape)
+        if room is None or room.slots < self.size or room.k < k:
+            room = _room(self._shape, self.size, k)
+        _, _, scratch, funnel = room
         if not (self._pairs_only and k):
             self._check(query)
             if not k:
