@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from hei_store.core import codes, narrowing, probes, vectors
+from hei_store.core import codes, narrowing, probes, turns, vectors
 from hei_store.core.arrays import Array
 from hei_store.core.atoms import NO_ATOMS, Atoms
 from hei_store.core.candidates import (
@@ -51,6 +51,7 @@ class Scratch(NamedTuple):
     query: QuerySpace
     probes: ProbeSpace
     funnel: Funnel
+    between: Array  # `turns.BETWEEN`, which all threads share
 
 
 class _Run(NamedTuple):
@@ -67,7 +68,8 @@ class _Run(NamedTuple):
 
 
 def scratch(width: int, atoms: int, slots: int, k: int) -> Scratch:
-    return Scratch(query_space(width), probes.probe_space(atoms), narrowing.funnel(slots, k))
+    funnel = narrowing.funnel(slots, k)
+    return Scratch(query_space(width), probes.probe_space(atoms), funnel, turns.BETWEEN)
 
 
 NO_VECTORS = np.zeros((0, 0), np.float32)
@@ -149,9 +151,10 @@ def search(
     whichever pairs are probed.
     """
     tables, plan = unpin(pinned_tables, TABLES), unpin(pinned_plan, PLAN)
-    query_space, space, funnel = unpin(pinned_scratch, SCRATCH)
+    query_space, space, funnel, between = unpin(pinned_scratch, SCRATCH)
     if not vectors.is_sound(vector, tables.frame.metric):
         return UNSOUND
+    lingering = turns.enter(between, pinned_scratch)
     query, size = prepare(tables.frame, vector, query_space), len(tables.codes.terms)
     asked, k = k, min(max(k, KS[0]), matching)
     narrowing.begin(funnel, allowed, k)
@@ -176,4 +179,5 @@ def search(
         vectors.rank_slots(
             tables.vectors, funnel.slots[2, :listed], vector, tables.frame.metric, best, scores
         )
+    turns.leave(between, pinned_scratch, lingering)
     return listed

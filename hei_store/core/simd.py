@@ -137,6 +137,12 @@ def prefetch(e: _Emitter, array: Value, index: Value, line: Value) -> None:
     e.prefetch(e.skip(e.at(array, index), line, LINE))
 
 
+@_instruction(types.int64)
+def reread(e: _Emitter, shared: Value) -> Value:
+    """`shared[0]` as other threads have left it, which the compiler may not remember."""
+    return e.ir.load_atomic(shared.data, "acquire", 8, typ=I64)
+
+
 @step
 def prefetch_row(rows: Array, row: int) -> None:
     for line in range(rows.shape[1] * rows.itemsize // LINE):
