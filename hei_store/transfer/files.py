@@ -15,6 +15,7 @@ from hei_store.errors import InputError, NotFoundError, StorageError
 from hei_store.ingest.engine import OnProgress
 from hei_store.model import Embedder
 from hei_store.records import Record
+from hei_store.storage.database import fsync_folder
 from hei_store.transfer import rows
 from hei_store.transfer.loading import PAGE, ImportReport, Manifest, PathLike, load
 
@@ -68,6 +69,7 @@ def export_file(
                 os.fsync(written.fileno())
             check_is_new()
             partial.replace(target)
+        fsync_folder(target.parent)
     except OSError as error:
         raise StorageError(f"Cannot write {os.fspath(file)}: {error.strerror or error}.") from error
     return count
