@@ -3,15 +3,11 @@
 import os
 import threading
 import time
-from collections.abc import Iterator
-from itertools import chain, islice
-from typing import Any, Self, TypeVar
+from typing import Any, Self
 
 from tqdm import tqdm
 
-T = TypeVar("T")
 DELAY = 1.0  # seconds
-_FEW = 10_000  # items that pass too quickly to be worth counting
 
 
 class _Bar(tqdm):  # type: ignore[type-arg]
@@ -52,15 +48,3 @@ class Progress:
 
     def __exit__(self, *_: object) -> None:
         self.close()
-
-
-def tracked(what: str, items: Iterator[T], total: int) -> Iterator[T]:
-    """The `total` items, with a bar if there are many."""
-
-    def parts() -> Iterator[Iterator[T]]:
-        with Progress(what, total) as bar:
-            for start in range(0, total, _FEW):
-                yield islice(items, _FEW)
-                bar.update(min(_FEW, total - start))
-
-    return items if total < _FEW else chain.from_iterable(parts())

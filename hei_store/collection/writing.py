@@ -102,12 +102,11 @@ class Writing(Handle):
             doomed = rows.numbers_where(sql, header, "source", replacing, owner)
             return rows.change(sql, header, doomed, batch, matrix)
 
-        commit = partial(self._replica.change, write)
         if self._indexes_now and (empty := self._upkeep.empty_before(count)):
             admit(empty)  # so that a refusal need not wait for the learning
-            self._tend(*building.while_writing(commit, self.config, matrix, batch.texts))
+            self._tend(*building.while_writing(self._replica, write, matrix, batch.texts))
         else:
-            self._tend(commit())
+            self._tend(self._replica.change(write))
 
     def update_metadata(
         self, ids: Iterable[str], metadatas: Iterable[Mapping[str, Any]], *, merge: bool = True

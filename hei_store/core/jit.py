@@ -86,7 +86,10 @@ def in_chunks(count: int, size: int, work: Callable[[slice], T]) -> list[T]:
 
 
 @contextmanager
-def meanwhile(work: Callable[[], T]) -> Iterator[Callable[[], T]]:
-    """Start `work` on another thread if one is allowed, and give what gets its result."""
-    with ThreadPoolExecutor(1) as pool:
-        yield work if _threads() == 1 else pool.submit(work).result
+def helpers() -> Iterator[Callable[[Callable[[], Any]], Callable[[], Any]]]:
+    """Give a function that starts work on another thread, and returns what gets its result.
+
+    If only one thread is allowed, the work is done when its result is asked for.
+    """
+    with ThreadPoolExecutor(2) as pool:
+        yield lambda work: work if _threads() == 1 else pool.submit(work).result

@@ -2,17 +2,18 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
+from sqlite3 import Connection
 from typing import NamedTuple
 
 import numpy as np
 
 from hei_store.core import calibration, generation
 from hei_store.core.arrays import Array
-from hei_store.core.config import HEIConfig
 from hei_store.core.generation import Generation
-from hei_store.core.jit import meanwhile
+from hei_store.core.jit import helpers
 from hei_store.core.postings import Postings
 from hei_store.core.snapshot import Snapshot
+from hei_store.indexing.replica import Replica
 from hei_store.indexing.words import Inverter
 from hei_store.progress import Progress
 from hei_store.storage import forks, rows
@@ -60,17 +61,28 @@ def from_file(database: Database, start: Header, numbers: Array, queries: Array 
 
 
 def while_writing(
-    write: Callable[[], Header], config: HEIConfig, matrix: Array, texts: Sequence[str | None]
+    replica: Replica,
+    write: Callable[[Connection, Header], Header],
+    matrix: Array,
+    texts: Sequence[str | None],
 ) -> tuple[Header, Built]:
-    """Call `write`, which appends these rows, and on another thread index them alone."""
-    count, inverter = len(matrix), Inverter()
-    with forks.this_thread.lock, meanwhile(partial(Snapshot.learn, config, matrix)) as learning:
-        header = write()
+    """Commit `write`, which appends these rows, while other threads index them alone.
+
+    The words need the GIL, as inserting does, so they wait for the commit, which does not.
+    """
+    count, config = len(matrix), replica.latest_header().parsed_config()
+
+    def invert() -> Postings:
+        inverter = Inverter()
         with Progress("Indexing", count) as bar:
             for first in range(0, count, _PAGE):
                 page = texts[first : first + _PAGE]
                 inverter.add(page, np.arange(first, first + len(page)))
                 bar.update(len(page))
-            words = inverter.postings()
-            numbers = np.arange(header.next_row - count, header.next_row)
-            return header, Built(learning(), numbers, words)
+        return inverter.postings()
+
+    with forks.this_thread.lock, helpers() as start:  # a forked child would lack the threads
+        snapshot = start(partial(Snapshot.learn, config, matrix))
+        header, words = replica.change(lambda sql, now: (write(sql, now), start(invert)))
+        numbers = np.arange(header.next_row - count, header.next_row)
+        return header, Built(snapshot(), numbers, words())

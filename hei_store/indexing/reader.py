@@ -37,8 +37,12 @@ class Found(NamedTuple):
         """Equal for the rows that a search may return only one of."""
         return self.row[1] if self.group is None else (self.group,)
 
-    def hit(self) -> Hit:
-        return Hit(*rows.record_fields(self.row, self.vector), self.score)
+
+def hits_of(ranking: list[Found]) -> list[Hit]:
+    hits = rows.decoded(Hit, [found.row for found in ranking], [found.vector for found in ranking])
+    for hit, found in zip(hits, ranking, strict=True):
+        hit.score = found.score
+    return hits
 
 
 @dataclass(slots=True)

@@ -8,7 +8,7 @@ import numpy as np
 from hei_store.core.arrays import Array
 from hei_store.core.vectors import unit
 from hei_store.errors import InputError
-from hei_store.indexing.reader import Found, Reader
+from hei_store.indexing.reader import Found, Reader, hits_of
 from hei_store.records import Hit
 from hei_store.retrieval import fusion, mmr
 from hei_store.retrieval.ranking import Rankings, rank
@@ -18,7 +18,7 @@ from hei_store.retrieval.request import Request, Reranker
 def retrieve(reader: Reader, request: Request) -> list[Hit]:
     allowed = reader.allowed(request.filter)
     chosen = choose(request, rank(reader, request, allowed))
-    hits = [found.hit() for found in chosen]
+    hits = hits_of(chosen)
     if request.window:
         for hit, found in zip(hits, chosen, strict=True):
             hit.window = reader.window(found, request.window, allowed)
@@ -43,7 +43,7 @@ def choose(request: Request, rankings: Rankings) -> list[Found]:
 
 
 def _reranked(rerank: Reranker, question: str, ranking: list[Found]) -> list[Found]:
-    given = rerank(question, [found.hit().text or "" for found in ranking])
+    given = rerank(question, [hit.text or "" for hit in hits_of(ranking)])
     try:
         scores = np.array(given, float).reshape(len(ranking))
     except (TypeError, ValueError):

@@ -6,9 +6,9 @@ that a reader must learn to catch up is which rows were added, and which were de
 
 from collections.abc import Iterable, Sequence
 from functools import cache
-from itertools import chain, compress, repeat
+from itertools import chain, compress, islice, repeat
 from sqlite3 import Connection
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal, TypeAlias, TypeVar
 
 import numpy as np
 
@@ -16,17 +16,18 @@ from hei_store import metadata
 from hei_store.batches import Batch, Fields
 from hei_store.core.arrays import Array
 from hei_store.errors import StorageError
-from hei_store.progress import tracked
+from hei_store.progress import Progress
 from hei_store.records import Record
 from hei_store.storage import catalog
 from hei_store.storage.catalog import Header
 from hei_store.storage.database import widen_cache
 from hei_store.storage.lists import for_each_of
 
+R = TypeVar("R", bound=Record)
 Row: TypeAlias = tuple[Any, ...]  # its number, then `Fields`, then the vector's bytes
 Columns = Literal["id", "source", "metadata", "text", "vector", "text, vector", "whole"]
 WHOLE = f"{', '.join(Fields._fields)}, vector"
-_MANY = 64  # rows, whose pages may outgrow the cache that a connection usually has
+_MANY = 64  # rows: inserted by one statement, and enough to outgrow a connection's usual cache
 _BY_NUMBER = f"SELECT row, {WHOLE} FROM records WHERE row IN ({{}}) ORDER BY row"
 
 
@@ -38,15 +39,19 @@ def vectors_of(rows: Sequence[Row], dimension: int) -> Array:
     return np.ndarray((len(rows), dimension), "<f4", packed)
 
 
-def record_fields(row: Row, vector: Array) -> tuple[Any, Any, Any, Any, Any, Any, Any, Any]:
-    """A whole row as the arguments of `Record`."""
-    _, key, source, position, owner, values, text, payload, _ = row
-    return key, vector, text, metadata.loads(values), source, position, payload, owner
+def decoded(kind: type[R], rows: Sequence[Row], vectors: Iterable[Array]) -> list[R]:
+    """Whole rows as records, or as hits that are yet to be given their scores."""
+    metadatas = metadata.loads_all([row[5] for row in rows])
+    return [
+        kind(key, vector, text, values, source, position, payload, owner)
+        for (_, key, source, position, owner, _, text, payload, _), vector, values in zip(
+            rows, vectors, metadatas, strict=True
+        )
+    ]
 
 
 def records_of(rows: Sequence[Row], dimension: int | None) -> list[Record]:
-    vectors = vectors_of(rows, dimension or 0)
-    return [Record(*record_fields(row, vector)) for row, vector in zip(rows, vectors, strict=True)]
+    return decoded(Record, rows, vectors_of(rows, dimension or 0))
 
 
 def by_number(sql: Connection, numbers: Sequence[int]) -> list[Row]:
@@ -165,9 +170,11 @@ def _positions(sql: Connection, header: Header, batch: Batch, old: list[Row]) ->
 
 
 @cache
-def _insertion(given: tuple[bool, ...]) -> str:
+def _insertion(given: tuple[bool, ...], rows: int) -> str:
+    """With OR FAIL a statement keeps no journal of its own; a failure ends the transaction."""
     columns = "row", "collection", "vector", *compress(Fields._fields, given)
-    return f"INSERT INTO records ({', '.join(columns)}) VALUES ({', '.join('?' * len(columns))})"
+    values = [f"({', '.join('?' * len(columns))})"] * rows
+    return f"INSERT OR FAIL INTO records ({', '.join(columns)}) VALUES {', '.join(values)}"
 
 
 def _put(sql: Connection, header: Header, batch: Batch, vectors: Iterable[Array | bytes]) -> int:
@@ -183,7 +190,12 @@ def _put(sql: Connection, header: Header, batch: Batch, vectors: Iterable[Array 
     given = tuple([column.count(None) < count for column in columns])  # None is slow to bind
     numbers = range(header.next_row, header.next_row + count)
     values = zip(numbers, [header.id] * count, vectors, *compress(columns, given), strict=True)
-    sql.executemany(_insertion(given), tracked("Writing", values, count))
+    if count >= _MANY:
+        with Progress("Writing", count) as bar:
+            for _ in range(count // _MANY):
+                sql.execute(_insertion(given, _MANY), [*chain.from_iterable(islice(values, _MANY))])
+                bar.update(_MANY)
+    sql.executemany(_insertion(given, 1), values)
     return replaced
 
 

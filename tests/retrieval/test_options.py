@@ -5,6 +5,7 @@ import pytest
 
 from hei_store import Collection, InputError
 from hei_store.core.bm25 import Statistics
+from hei_store.indexing.reader import hits_of
 from hei_store.indexing.words import question_keys
 from hei_store.retrieval import pipeline, ranking
 from hei_store.retrieval.request import Request
@@ -104,7 +105,7 @@ def test_rankings_of_shards_merge_into_the_wholes(mode):
             return ranking.rank(reader, request, reader.allowed(None), known)
 
         merged = ranking.merge([shard._read(rank) for shard in shards], request)
-        found = [found.hit() for found in pipeline.choose(request, merged)]
+        found = hits_of(pipeline.choose(request, merged))
         assert found == whole.search(query, 5, None, 1.0, text="w3 w7", **mode, **options)
 
 
