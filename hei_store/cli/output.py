@@ -33,7 +33,9 @@ def warn(label: str, message: object, style: str = "yellow") -> None:
 
 
 def show_json(result: object) -> None:
-    print(json.dumps(result, indent=2, default=_jsonable))
+    """JSON has no NaN or Infinity, and many readers refuse Python's, so those become text."""
+    strict = json.loads(json.dumps(result, default=_jsonable), parse_constant=str)
+    print(json.dumps(strict, indent=2))
 
 
 def _jsonable(value: Any) -> Any:

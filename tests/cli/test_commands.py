@@ -101,6 +101,13 @@ def test_stored_text_is_never_markup_or_terminal_codes(hei):
     assert hei("search", "tide", "--mode", "keyword", "--json").json["hits"][0]["text"] == text
 
 
+def test_json_output_is_strict_json_whatever_the_metadata(hei):
+    with Collection("store.hei") as docs:
+        docs.upsert(["a"], [[1]], ["tide"], [{"depth": float("nan"), "range": [float("-inf")]}])
+    (hit,) = hei("search", "tide", "--mode", "keyword", "--json").json["hits"]
+    assert hit["metadata"] == {"depth": "NaN", "range": ["-Infinity"]}
+
+
 def test_the_model_and_its_prompts_are_remembered_through_reembed_and_export(hei, minilm):
     hei("index", "notes", "--query-prompt", "a question about cooking: ")
     before = hei("search", "birds", "--json").json["hits"][0]["score"]
