@@ -2,8 +2,11 @@
 
 import json
 import time
+from collections import deque
 from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -86,6 +89,19 @@ def time_each(call: Callable[[Any], Any], inputs: Sequence[Any], limit: float = 
         if start > deadline and len(times) >= 20:
             break
     return Timing(np.array(times) * 1000, results)
+
+
+def rate_on_threads(call: Callable[[Any], Any], inputs: Sequence[Any]) -> tuple[float, float]:
+    """Calls a second on one thread and on two, which take turns. Each keeps its best round."""
+
+    def rate(threads: int) -> float:
+        parts = [inputs[first::threads] for first in range(threads)]
+        with ThreadPoolExecutor(threads) as pool:
+            work = partial(pool.map, lambda part: deque(map(call, part), maxlen=0), parts)
+            return len(inputs) / seconds(lambda: list(work()))
+
+    one, two = np.max([[rate(1), rate(2)] for _ in range(5)], axis=0).tolist()
+    return one, two
 
 
 def figure(value: Any) -> str:

@@ -34,9 +34,9 @@ def build_hei(vectors: np.ndarray) -> Tunable:
     return Tunable(recalls, lambda recall, k: lambda query: index.search(query, k, recall)[0])
 
 
-def build_hnswlib(vectors: np.ndarray) -> Tunable:
+def build_hnswlib(vectors: np.ndarray, degree: int) -> Tunable:
     graph = hnswlib.Index("ip", vectors.shape[1])
-    graph.init_index(len(vectors), M=16, ef_construction=200)
+    graph.init_index(len(vectors), M=degree, ef_construction=200)
     graph.add_items(vectors, num_threads=CORES)
 
     def searcher(ef: int, k: int) -> Search:
@@ -65,8 +65,10 @@ def build_fast_scan(vectors: np.ndarray, refine: int) -> Tunable:
     return Tunable(_ladder(1, lists), searcher)
 
 
-def build_symphony(vectors: np.ndarray, metric: str) -> Tunable:
-    graph = SymqgIndex(vectors.shape[1], max_degree=32, ef_construction=200, metric=metric, seed=0)
+def build_symphony(vectors: np.ndarray, metric: str, degree: int) -> Tunable:
+    graph = SymqgIndex(
+        vectors.shape[1], max_degree=degree, ef_construction=200, metric=metric, seed=0
+    )
     graph.add(vectors, num_threads=CORES)
 
     def searcher(ef: int, k: int) -> Search:
@@ -83,10 +85,12 @@ def flat_searcher(vectors: np.ndarray, k: int = 10) -> Search:
 
 
 OURS = "hei_store"
-BUILDERS: dict[str, Callable[[np.ndarray], Tunable]] = {
-    OURS: build_hei,
-    "hnswlib": build_hnswlib,
-    "FAISS fast-scan": partial(build_fast_scan, refine=4),
-    "SymphonyQG ip": partial(build_symphony, metric="ip"),
-    "SymphonyQG l2": partial(build_symphony, metric="l2"),
+BUILDERS: dict[str, list[Callable[[np.ndarray], Tunable]]] = {  # each peer is judged by its best
+    OURS: [build_hei],
+    "hnswlib": [partial(build_hnswlib, degree=degree) for degree in (16, 32)],
+    "FAISS fast-scan": [partial(build_fast_scan, refine=refine) for refine in (2, 4, 10)],
+    "SymphonyQG": [
+        partial(build_symphony, metric=metric, degree=degree)
+        for metric, degree in (("ip", 32), ("l2", 32), ("l2", 64))
+    ],
 }

@@ -44,12 +44,14 @@ def commands(bench: Bench, model: LocalModel) -> Table:
 
     table = Table("Commands, each in a new process", ["Command", "Median s", "Runs", "Target s"])
     at, question = ("--store", store), "a bird that migrates"
+    more = "--mode", "hybrid", "--filter", '{"path": {"$ne": "0/0.md"}}', "--per-source"
     for name, arguments, runs, target in (
         ("hei --help", ["--help"], 5, 0.5),
         ("hei info", ["info", *at], 5, 0.5),
         (f"hei index, {count:,} unchanged files", ["index", folder, *at], 3, 2.0),
         ("hei search --mode keyword", ["search", question, "--mode", "keyword", *at], 3, "-"),
         ("hei search, with loading PyTorch and the model", ["search", question, *at], 3, "-"),
+        ("The same, hybrid, filtered and --per-source", ["search", question, *more, *at], 3, "-"),
     ):
         table.add(name, statistics.median(hei(*arguments) for _ in range(runs)), runs, target)
     return table

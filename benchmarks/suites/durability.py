@@ -1,21 +1,23 @@
 """The store under strain: kills, rival processes, churn, and the costs of writing and opening."""
 
 import json
+import os
 import subprocess
 import sys
 from collections import Counter
 from collections.abc import Iterator
 from itertools import islice
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
-from benchmarks.harness import Bench, Corpus, Table, exact_top, recall, seconds, time_each
+from benchmarks.harness import Bench, Corpus, Table, Timing, exact_top, recall, seconds, time_each
 from hei_store import Collection
 from tests.store import stress
 
 # Run in a new process. Numba imports most of itself when it first loads a kernel, which is a fixed
-# cost: with "warm", a one-row search has paid it before the clock starts.
+# cost: if "started", a one-row search has paid it before the clock starts.
 _OPEN = """
 import json, sys, time
 import numpy as np
@@ -26,16 +28,19 @@ def resident():
         return next(1024 * int(line.split()[1]) for line in status if line.startswith("VmRSS"))
 
 queries = np.load(sys.argv[2])
-if sys.argv[3] == "warm":
+if sys.argv[3] == "started":
     from hei_store import HEIIndex
     HEIIndex.build(queries[:1]).search(queries[0])
 before, start = resident(), time.perf_counter()
 docs = Collection(sys.argv[1])
 docs.search(queries[0])
 taken = time.perf_counter() - start
-for query in queries:
+times = []
+for query in queries[1:]:
+    start = time.perf_counter()
     docs.search(query)
-print(json.dumps([taken, resident() - before]))
+    times.append(1000 * (time.perf_counter() - start))
+print(json.dumps([taken, resident() - before, times]))
 """
 
 
@@ -56,11 +61,26 @@ def _part(corpus: Corpus, rows: int) -> Corpus:
     return corpus._replace(vectors=corpus.vectors[:rows], texts=corpus.texts[:rows])
 
 
-def reopen(path: Path, queries: np.ndarray, numba: str = "cold") -> tuple[float, int]:
-    """Seconds to the first hit, and bytes of memory gained after searching; the best of three."""
+class Opened(NamedTuple):
+    first_hit: float  # seconds
+    memory: int  # bytes gained, after all of the searches
+    later: str  # the other searches' percentiles
+
+
+def reopen(path: Path, queries: np.ndarray, numba: str = "started", cached: bool = True) -> Opened:
+    """The best of three new processes. Unless `cached`, the system first forgets the file."""
     np.save(path.with_suffix(".npy"), queries)
-    command = [sys.executable, "-c", _OPEN, path, path.with_suffix(".npy"), numba]
-    return min(tuple(json.loads(subprocess.check_output(command))) for _ in range(3))
+    command, runs = [sys.executable, "-c", _OPEN, path, path.with_suffix(".npy"), numba], []
+    for _ in range(3):
+        with path.open("rb") as file:
+            if cached:
+                while file.read(2**24):
+                    pass
+            else:
+                os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+        taken, memory, times = json.loads(subprocess.check_output(command))
+        runs.append(Opened(taken, memory, Timing(np.array(times), []).percentiles))
+    return min(runs)
 
 
 def _failures(bench: Bench) -> Table:
@@ -92,10 +112,10 @@ def _costs(bench: Bench, corpus: Corpus, spare: Corpus) -> Table:
     table.add("Batches against bulk", in_batches / at_once, "at most 3")
     table.add("File after the bulk load, bytes a row", bulk.stat().st_size // rows, "")
     table.add("File after the batches, bytes a row", batched.stat().st_size // rows, "")
-    (taken, cold), (_, warm) = (reopen(bulk, corpus.queries, numba) for numba in ("cold", "warm"))
-    table.add("Open to first hit, s", taken, "under 1")
-    table.add("Memory beyond imports, bytes a row", cold // rows, "at most 650")
-    table.add("The same without Numba's start-up", warm // rows, "")
+    fresh, started = (reopen(bulk, corpus.queries, numba) for numba in ("fresh", "started"))
+    table.add("Open to first hit, s", fresh.first_hit, "under 1")
+    table.add("Memory beyond imports, bytes a row", fresh.memory // rows, "at most 650")
+    table.add("The same without Numba's start-up", started.memory // rows, "")
     with Collection(batched) as docs:
         timing = time_each(
             lambda n: docs.upsert([f"new {n}"], spare.vectors[[n]], [spare.texts[n]], [{"n": n}]),
@@ -121,7 +141,7 @@ def _churn(bench: Bench, dictionary: Corpus, qqp: Corpus) -> Table:
         for queries in (dictionary.queries, qqp.queries):
             timing = time_each(lambda query: [hit.id for hit in docs.search(query)], queries, 30)
             found = recall(timing.results, live[exact_top(held, queries)])
-            cells += [f"{found:.4f}", timing.median]
+            cells += [f"{found:.4f}", timing.percentiles]
         table.add(step, docs.count(), *cells)
 
     with Collection(bench.scratch / "bulk.hei") as docs:
@@ -154,7 +174,7 @@ def _growth(bench: Bench, dictionary: Corpus, qqp: Corpus) -> Table:
             path.unlink(missing_ok=True)
             with Collection(path) as docs:
                 taken.append(load(docs, _part(both, rows)))
-        table.add(rows, min(taken), reopen(path, both.queries, "warm")[1] / 1e6)
+        table.add(rows, min(taken), reopen(path, both.queries).memory / 1e6)
     table.add("Times", *(large / small for small, large in [*zip(*table.rows, strict=True)][1:]))
     return table
 

@@ -1,4 +1,4 @@
-"""Filters beside Chroma, hybrid search beside LanceDB, and the cost of each search option."""
+"""Filters beside Chroma, and hybrid search beside LanceDB."""
 
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -116,24 +116,6 @@ def _hybrid(bench: Bench, corpus: Corpus, docs: Collection) -> Table:
     return table
 
 
-def _options(corpus: Corpus, docs: Collection) -> Table:
-    table = Table("Collection.search, k = 10", ["Options", "p50 / p95 / p99 ms"])
-    each = {
-        "MMR of 40": {"mmr": 0.5},
-        "Best chunk per source": {"group_by": "$source"},
-        "Window of 2": {"window": 2},
-        "Filter, 50%": {"filter": {"half": 0}},
-        "Hybrid": {"mode": "hybrid"},
-    }
-    together = {name: value for options in each.values() for name, value in options.items()}
-    asked = list(zip(corpus.queries, corpus.questions, strict=True))
-    for name, options in ({"None": {}} | each | {"All of these": together}).items():
-        search = partial(docs.search, **{"mode": "dense"} | options)
-        timing = time_each(lambda pair, search=search: search(pair[0], text=pair[1]), asked)
-        table.add(name, timing.percentiles)
-    return table
-
-
 def _first_searches(corpus: Corpus, docs: Collection) -> Table:
     """The only scan of the records is a key's first use in a process."""
     table, query = Table("First searches", ["Search", "Median ms"]), corpus.queries[0]
@@ -159,7 +141,6 @@ def run(bench: Bench) -> Iterator[Table]:
     with Collection(path) as docs:
         sources = [f"doc {row // CHUNKS}" for row in range(len(ids))]
         docs.upsert(ids, corpus.vectors, corpus.texts, metadatas, sources)
-        yield _options(corpus, docs)
         yield _hybrid(bench, corpus, docs)
         client = chroma_client(bench.scratch / "chroma")
         chroma = Chroma("docs", model, client=client, collection_configuration=COSINE)

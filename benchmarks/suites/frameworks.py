@@ -159,7 +159,7 @@ class OwnIndex(LlamaIndex):
 Driver = LangChain | LlamaIndex
 
 
-def _rows(texts: list[str], start: int = 0) -> list[Row]:
+def rows_of(texts: list[str], start: int = 0) -> list[Row]:
     return [
         (str(row), text, {"source": f"{row // 10}.txt", "year": 2000 + row % 25})
         for row, text in enumerate(texts, start)
@@ -183,7 +183,7 @@ def _add_times(table: Table, what: str, times: list[float]) -> None:
 
 
 def _compare(kind: type[Driver], corpus: Corpus, scratch: Path) -> Table:
-    model, questions, rows = Lookup(corpus), corpus.questions, _rows(corpus.texts)
+    model, questions, rows = Lookup(corpus), corpus.questions, rows_of(corpus.texts)
     warm_up, ours, theirs = (
         kind(name != "chroma", scratch / f"{kind.__name__}-{name}", model)
         for name in ("warm-up", "hei", "chroma")
@@ -212,7 +212,10 @@ def _compare(kind: type[Driver], corpus: Corpus, scratch: Path) -> Table:
     recalls = [recall(map(driver.retriever(10), questions), truth) for driver in both]
     table.add("Recall@10", *(f"{found:.4f}" for found in recalls), "")
 
-    new, doomed = _rows(questions[:SINGLE_WRITES], len(rows)), [r[0] for r in rows[:SINGLE_WRITES]]
+    new, doomed = (
+        rows_of(questions[:SINGLE_WRITES], len(rows)),
+        [r[0] for r in rows[:SINGLE_WRITES]],
+    )
     adds = [time_each(driver.add, list(map(kind.item, new))).median for driver in both]
     _add_times(table, "Add one, median ms", adds)
     _add_times(table, "Delete one, median ms", [time_each(d.delete, doomed).median for d in both])

@@ -4,14 +4,22 @@ import os
 import subprocess
 import sys
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from hashlib import sha256
 
 import numpy as np
 
 from benchmarks import sets
-from benchmarks.harness import Bench, Corpus, Table, exact_top, recall, seconds, time_each
+from benchmarks.harness import (
+    Bench,
+    Corpus,
+    Table,
+    exact_top,
+    rate_on_threads,
+    recall,
+    seconds,
+    time_each,
+)
 from benchmarks.indexes import flat_searcher
 from benchmarks.suites.durability import load, reopen
 from hei_store import Collection, HEIIndex
@@ -49,7 +57,11 @@ def _shapes(bench: Bench) -> Iterator[Table]:
     title = "p50 / p95 / p99 ms (recall), default settings"
     arrays = Table(f"HEIIndex: {title}", ["Set", "Rows", "Dimensions", "Build, s", *depths])
     stored = Table(f"Collection: {title}", ["Rows", "Dimensions", *depths])
-    costs = ["Load, s", "File, MB", "Memory, MB", "First hit, s", "Add one, ms", "Delete one, ms"]
+    costs = ["Load, s", "File, MB", "Memory, MB", "Add one, ms", "Delete one, ms"]
+    firsts = [f"{cache}: {what}" for cache in ("Warm", "Cold") for what in ("first hit, s", "next")]
+    opened = Table(
+        "A new process; the next 200 as p50 / p95 / p99 ms", ["Rows", "Dimensions", *firsts]
+    )
     files = Table("Collection: costs", ["Rows", "Dimensions", *costs])
     for make in (
         *(partial(sets.of_size, bench, rows) for rows in SIZES),
@@ -61,14 +73,16 @@ def _shapes(bench: Bench) -> Iterator[Table]:
         arrays.add(label, *shape, taken, *_searches(partial(_rows, built.pop()), corpus))
         with Collection(path) as docs:
             taken = load(docs, corpus)
-        size, (first_hit, memory) = path.stat().st_size, reopen(path, corpus.queries[:200], "warm")
+        size = path.stat().st_size
+        cold, warm = (reopen(path, corpus.queries[:201], cached=cached) for cached in (False, True))
+        opened.add(*shape, warm.first_hit, warm.later, cold.first_hit, cold.later)
         with Collection(path) as docs:
             stored.add(*shape, *_searches(partial(_ids, docs), corpus))
             added = time_each(partial(_add, docs, corpus), range(100))
             deleted = time_each(lambda n, docs=docs: docs.delete([f"new {n}"]), range(100))
-        files.add(*shape, taken, size / 1e6, memory / 1e6, first_hit, added.median, deleted.median)
+        files.add(*shape, taken, size / 1e6, warm.memory / 1e6, added.median, deleted.median)
         path.unlink()
-    yield from (arrays, stored, files)
+    yield from (arrays, stored, files, opened)
 
 
 def _rows(index: HEIIndex, query: np.ndarray, k: int) -> np.ndarray:
@@ -94,24 +108,18 @@ def _exact(corpus: Corpus, index: HEIIndex) -> Table:
 def _threads(corpus: Corpus, index: HEIIndex, docs: Collection) -> Table:
     """Hashing, which also releases the GIL, shows what two cores give a pure kernel."""
     queries, block = np.vstack([corpus.queries] * 3), bytes(2**20)
+    exact = [partial(call, recall=1.0) for call in (docs.search, docs.search_many)]
     table = Table(
         f"Queries a second on {len(index):,} rows",
         ["Interface", "One thread", "Two threads", "Gain", "One call with all"],
     )
-    for name, search, batch in (
-        ("HEIIndex", index.search, index.search),
-        ("Collection", docs.search, docs.search_many),
-        ("Hashing 1 MB, for comparison", lambda _: sha256(block).digest(), None),
+    for name, search, batch, asked in (
+        ("HEIIndex", index.search, index.search, queries),
+        ("Collection", docs.search, docs.search_many, queries),
+        ("Collection, recall=1.0", *exact, queries[:200]),
+        ("Hashing 1 MB, for comparison", lambda _: sha256(block).digest(), None, queries[:300]),
     ):
-        asked = queries if batch else queries[:300]
-
-        def rate(threads: int, search: Callable = search, asked: np.ndarray = asked) -> float:
-            parts = np.array_split(asked, threads)
-            with ThreadPoolExecutor(threads) as pool:
-                work = partial(pool.map, lambda part: sum(search(q) is None for q in part), parts)
-                return len(asked) / seconds(lambda: list(work()))
-
-        one, two = np.max([[rate(1), rate(2)] for _ in range(ROUNDS)], axis=0).tolist()
+        one, two = rate_on_threads(search, asked)
         at_once = min(seconds(partial(batch, asked)) for _ in range(ROUNDS)) if batch else np.nan
         table.add(name, one, two, two / one, len(asked) / at_once)
     return table

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Iterator
+from itertools import chain, islice
 from pathlib import Path
 
 import numpy as np
@@ -12,6 +13,7 @@ from benchmarks.indexes import BUILDERS, OURS, Tunable, build_hei
 
 TARGETS = 0.95, 0.99
 ROUNDS = 3
+PLOTTED = np.linspace(0.9, 0.992, 47)
 # Each corpus, and the other sets whose queries it is also asked. Nothing was tuned on the last.
 CORPORA = {"qqp": [], "dictionary": ["squad_questions"], "qqp_e5": [], "manuals": []}
 Curve = tuple[np.ndarray, np.ndarray]  # rising recalls, and mean microseconds a query
@@ -32,41 +34,46 @@ def _recalls(index: Tunable, queries: np.ndarray, truth: np.ndarray) -> dict[flo
 
 
 def _curves(
-    indexes: dict[str, Tunable], vectors: np.ndarray, queries: np.ndarray
-) -> dict[str, Curve]:
+    indexes: dict[str, list[Tunable]], vectors: np.ndarray, queries: np.ndarray
+) -> dict[str, list[Curve]]:
     """Indexes take turns, and each point keeps its best round, so that noise favours none."""
-    truth = exact_top(vectors, queries)
-    settings = {name: _recalls(index, queries, truth) for name, index in indexes.items()}
+    truth, every = exact_top(vectors, queries), [*chain(*indexes.values())]
+    sweeps = [_recalls(index, queries, truth) for index in every]
     rounds = [
-        {
-            name: [time_each(index.searcher(s, 10), queries).mean for s in settings[name].values()]
-            for name, index in indexes.items()
-        }
+        [
+            [
+                time_each(index.searcher(setting, 10), queries, 0.5).mean
+                for setting in sweep.values()
+            ]
+            for index, sweep in zip(every, sweeps, strict=True)
+        ]
         for _ in range(ROUNDS)
     ]
-    return {
-        name: (
-            np.array([*settings[name]]),
-            1000 * np.min([times[name] for times in rounds], axis=0),
-        )
-        for name in indexes
-    }
+    curves = (
+        (np.array([*sweep]), 1000 * np.min(times, axis=0))
+        for sweep, *times in zip(sweeps, *rounds, strict=True)
+    )
+    return {name: [*islice(curves, len(variants))] for name, variants in indexes.items()}
 
 
-def _time_at(curve: Curve, target: float) -> float:
-    """Interpolated in the logarithms of time and of the share missed. NaN if never reached."""
-    recalls, times = curve
-    hardness = -np.log(1.0001 - recalls)
-    return float(np.exp(np.interp(-np.log(1.0001 - target), hardness, np.log(times), right=np.nan)))
+def _time_at(variants: list[Curve], target: float) -> float:
+    """The best, interpolated in the logarithms of time and of misses. NaN if none reaches it."""
+    wanted = -np.log(1.0001 - target)
+    logarithms = [
+        np.interp(wanted, -np.log(1.0001 - recalls), np.log(times), right=np.nan)
+        for recalls, times in variants
+    ]
+    return float(np.exp(np.fmin.reduce(logarithms)))
 
 
-def _plot(curves: dict[str, dict[str, Curve]], path: Path) -> None:
+def _plot(curves: dict[str, dict[str, list[Curve]]], path: Path) -> None:
     rows = -(-len(curves) // 3)
     figure = Figure(figsize=(10, 3.2 * rows), layout="constrained")
     panels = [figure.add_subplot(rows, 3, n + 1) for n in range(len(curves))]
     for panel, (title, named) in zip(panels, curves.items(), strict=True):
-        for name, (recalls, times) in named.items():
-            panel.plot(recalls, 1e6 / times, label=name, linewidth=3 if name == OURS else 1.3)
+        for name, variants in named.items():
+            rates = [1e6 / _time_at(variants, target) for target in PLOTTED]
+            panel.plot(PLOTTED, rates, label=name, linewidth=3 if name == OURS else 1.3)
         panel.set(title=title, xlabel="recall@10", xlim=(0.9, 1), yscale="log")
         panel.set(ylabel="queries a second, one thread")
         panel.grid(alpha=0.3, which="both")
@@ -82,7 +89,7 @@ def _beside_ours(value: float, ours: float) -> str:
 
 def run(bench: Bench) -> Iterator[Table]:
     speed = Table("Search: mean microseconds (times ours)", ["Set", "Recall", *BUILDERS])
-    builds = Table("Build: seconds (times ours)", ["Set", "Rows", *BUILDERS])
+    builds = Table("Quickest build: seconds (times ours)", ["Set", "Rows", *BUILDERS])
     default = Table("Default settings", ["Set", "Recall", "p50 / p95 / p99 ms"])
     curves = {}
     for name, others in CORPORA.items():
@@ -90,10 +97,11 @@ def run(bench: Bench) -> Iterator[Table]:
             continue
         corpus, indexes, seconds = bench.corpus(name), {}, {}
         build_hei(corpus.vectors[:20_000])  # compiling is timed on its own
-        for peer, build in BUILDERS.items():
-            start = time.perf_counter()
-            indexes[peer] = build(corpus.vectors)
-            seconds[peer] = time.perf_counter() - start
+        for peer, variants in BUILDERS.items():
+            for build in variants:
+                start = time.perf_counter()
+                indexes.setdefault(peer, []).append(build(corpus.vectors))
+                seconds[peer] = min(time.perf_counter() - start, seconds.get(peer, np.inf))
         builds.add(
             name, len(corpus.vectors), *(_beside_ours(s, seconds[OURS]) for s in seconds.values())
         )
@@ -105,7 +113,7 @@ def run(bench: Bench) -> Iterator[Table]:
                 speed.add(
                     title, str(target), *(_beside_ours(t, times[OURS]) for t in times.values())
                 )
-            timing = time_each(indexes[OURS].searcher(None, 10), queries)
+            timing = time_each(indexes[OURS][0].searcher(None, 10), queries)
             found = recall(timing.results, exact_top(corpus.vectors, queries))
             default.add(title, f"{found:.4f}", timing.percentiles)
     if bench.plots:
