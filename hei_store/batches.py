@@ -5,6 +5,7 @@ An object for each record would cost more than SQLite's own work, chiefly in gar
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import chain
 from operator import attrgetter
 from typing import Any, NamedTuple, Self
 
@@ -29,7 +30,7 @@ class Fields(NamedTuple):
 
 @dataclass(slots=True)
 class Batch:
-    """Checked records without their vectors: a column for each of `Fields`."""
+    """Records without their vectors, a column for each of `Fields`, as the checks below give."""
 
     ids: Sequence[str]
     sources: Sequence[str | None]
@@ -48,6 +49,12 @@ class Batch:
     def columns(self) -> tuple[Sequence[Any], ...]:
         return _COLUMNS(self)
 
+    @property
+    def longest(self) -> int:
+        """The most characters in a text, metadata or payload."""
+        values = chain(self.metadatas, self.texts, self.payloads)
+        return max(map(len, filter(None, values)), default=0)
+
     def __len__(self) -> int:
         return len(self.ids)
 
@@ -61,13 +68,11 @@ class Batch:
 _COLUMNS = attrgetter(*Batch.__dataclass_fields__)
 
 
-def checked(unchecked: Batch) -> Batch:
-    """Check columns whose metadata is still dicts, and encode it. An error names the row."""
+def checked(*columns: Sequence[Any]) -> Batch:
+    """Check a column for each of `Fields`, with metadata as dicts. An error names the row."""
     row, plain, positions = 0, [], []
     try:
-        for key, source, position, owner, values, text, payload in zip(
-            *unchecked.columns, strict=True
-        ):
+        for key, source, position, owner, values, text, payload in zip(*columns, strict=True):
             checked_text("The id", key)
             if source is not None:
                 checked_text("The source", source)
@@ -82,7 +87,7 @@ def checked(unchecked: Batch) -> Batch:
             row += 1
     except InputError as error:
         raise InputError(f"Row {row}: {error}") from None
-    ids, sources, _, owners, _, texts, payloads = unchecked.columns
+    ids, sources, _, owners, _, texts, payloads = columns
     encoded = metadata.encode_all(plain)
     for row, (values, text, payload) in enumerate(zip(encoded, texts, payloads, strict=True)):
         if (size := len(values) + len(text or "") + len(payload or "")) > MAX_RECORD_CHARACTERS:
@@ -104,7 +109,7 @@ def check_records(records: Sequence[Record]) -> Batch:
     for record in records:
         if not isinstance(record, Record):
             raise InputError(f"Each record must be a Record, not {type(record).__name__}.")
-    return checked(Batch(*(list(map(field, records)) for field in _RECORD_FIELDS)))
+    return checked(*(list(map(field, records)) for field in _RECORD_FIELDS))
 
 
 _RECORD_FIELDS = tuple(map(attrgetter, Fields._fields))
@@ -127,4 +132,4 @@ def check_columns(
         return items
 
     origins, values = column("sources", sources), column("metadatas", metadatas)
-    return checked(Batch(keys, origins, blank, blank, values, column("texts", texts), blank))
+    return checked(keys, origins, blank, blank, values, column("texts", texts), blank)

@@ -12,10 +12,10 @@ from hei_store import filters
 from hei_store.collection.handle import Handle
 from hei_store.core.arrays import Array, unpack
 from hei_store.core.config import recall_target, whole_number
-from hei_store.core.jit import in_chunks
 from hei_store.core.pinning import Pinned
 from hei_store.core.plan import Plan
 from hei_store.core.snapshot import Allowed, Explanation, Snapshot
+from hei_store.core.threads import in_chunks
 from hei_store.core.vectors import as_matrix
 from hei_store.filters import And, Attribute, Condition, Filter, FilterLike
 from hei_store.indexing.planning import plan_among

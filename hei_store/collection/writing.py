@@ -126,7 +126,7 @@ class Writing(Handle):
                 old = updated.get(change.id) or Fields(*stored[change.id][1:-1])
                 kept = metadata.loads(old.metadata) if merge else {}
                 merged = kept | metadata.loads(change.metadata)
-                (updated[change.id],) = batches.checked(Batch.of([old._replace(metadata=merged)]))  # type: ignore[arg-type]
+                (updated[change.id],) = batches.checked(*zip(old._replace(metadata=merged)))  # type: ignore[arg-type]
             vectors = [stored[key][-1] for key in updated]
             return rows.change(sql, header, (), Batch.of([*updated.values()]), vectors)
 

@@ -9,7 +9,9 @@ from hei_store.core.codes import SCALE, Codes
 from hei_store.core.jit import i32, kernel, step
 from hei_store.core.simd import TILE_ATOMS, TILE_ROWS, activate_rows
 
-DAMPING = 0.65  # at 0.5 or 0.8 a search needs about a tenth more candidates
+# At 0.5 or 0.8 a search needs about a tenth more candidates. Queries and new rows must pick as the
+# stored rows did, so a change to it is a change of format.
+DAMPING = 0.65
 ZERO = 8  # atoms are stored as 4-bit unsigned numbers around this
 _TAKEN = -(2**30)
 

@@ -13,6 +13,7 @@ import numba
 from numba.core.caching import FunctionCache
 from numba.core.codegen import JITCodeLibrary
 from numba.core.compiler import Compiler
+from numba.core.compiler_lock import global_compiler_lock
 
 
 @cache
@@ -50,13 +51,14 @@ def uncollected(compile: Callable[[Any], Any]) -> Callable[[Any], Any]:
     """Compiling makes millions of objects, and would spend a tenth of its time collecting them."""
 
     def paused(signature: Any) -> Any:
-        collecting = gc.isenabled()
-        try:
-            gc.disable()
-            return compile(signature)
-        finally:
-            if collecting:
-                gc.enable()
+        with global_compiler_lock:  # so that no thread mistakes another's pause for the user's
+            collecting = gc.isenabled()
+            try:
+                gc.disable()
+                return compile(signature)
+            finally:
+                if collecting:
+                    gc.enable()
 
     return paused
 

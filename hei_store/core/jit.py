@@ -1,15 +1,12 @@
-"""How kernels are compiled, cached and spread over threads.
+"""How kernels are compiled and cached.
 
 Kernels are serial and release the GIL, because Numba's own `parallel=True` aborts the process
 under concurrent calls or after a fork. They run without Numba's allocator, which spares them
 reference counting: callers pass in every array, outputs included.
 """
 
-import os
-import threading
-from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from collections.abc import Callable
+from contextlib import suppress
 from typing import Any, TypeVar, cast
 
 import numba
@@ -18,7 +15,6 @@ import numpy as np
 from hei_store.core import compiler
 
 F = TypeVar("F", bound=Callable[..., Any])
-T = TypeVar("T")
 
 # Casts for use in kernels. Numba widens arithmetic to 64 bits unless told otherwise, and adds a
 # wraparound test to every signed index. It also compiles a step again for each literal argument.
@@ -30,7 +26,6 @@ i64: Any = np.int64
 u32: Any = np.uint32
 u64: Any = np.uint64
 
-_CORES = os.cpu_count() or 1
 _OPTIONS = {"nogil": True, "error_model": "numpy", "_nrt": False, "no_cfunc_wrapper": True}
 _CALLEE = {**_OPTIONS, "no_cpython_wrapper": True, "pipeline_class": compiler.FragmentCompiler}
 
@@ -68,28 +63,3 @@ def reduction(function: F) -> F:
 def has(bitmap: Any, slot: int) -> Any:
     """1 if the bitmap holds the slot, else 0."""
     return bitmap[u64(slot) >> u64(6)] >> (u64(slot) & u64(63)) & u64(1)
-
-
-def _threads() -> int:
-    """Pools refuse work once the main thread has ended, though others may still be writing."""
-    allowed: int = min(numba.config.NUMBA_NUM_THREADS, _CORES)
-    return allowed if threading.main_thread().is_alive() else 1
-
-
-def in_chunks(count: int, size: int, work: Callable[[slice], T]) -> list[T]:
-    """Call `work` on each `size` of `count` items, on up to `NUMBA_NUM_THREADS` threads."""
-    chunks = [slice(start, min(start + size, count)) for start in range(0, count, size)]
-    if len(chunks) <= 1 or _threads() == 1:
-        return [work(chunk) for chunk in chunks]
-    with ThreadPoolExecutor(_threads()) as pool:  # one pool a call, so that none outlives a fork
-        return list(pool.map(work, chunks))
-
-
-@contextmanager
-def helpers() -> Iterator[Callable[[Callable[[], Any]], Callable[[], Any]]]:
-    """Give a function that starts work on another thread, and returns what gets its result.
-
-    If only one thread is allowed, the work is done when its result is asked for.
-    """
-    with ThreadPoolExecutor(2) as pool:
-        yield lambda work: work if _threads() == 1 else pool.submit(work).result

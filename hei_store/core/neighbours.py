@@ -11,7 +11,7 @@ from hei_store.core.arrays import Array, aligned, round_up
 from hei_store.core.atoms import Atoms, atom_norm, code_offset, tiles_of
 from hei_store.core.codes import BIAS, NORM, SCALE, Codes, Frame, enter_frame
 from hei_store.core.generation import Generation
-from hei_store.core.jit import boolean, f32, f64, has, i32, i64, in_chunks, kernel, u64
+from hei_store.core.jit import boolean, f32, f64, has, i32, i64, kernel, u64
 from hei_store.core.probes import ProbeSpace
 from hei_store.core.query import (
     SKETCH_ROOM,
@@ -23,6 +23,7 @@ from hei_store.core.query import (
     query_space,
 )
 from hei_store.core.simd import TILE_ROWS, activate_rows, at_least, lowest_bit
+from hei_store.core.threads import in_chunks
 from hei_store.core.vectors import unit
 
 # The facts about a neighbour: its ranking score, its closeness, its best promise, its sketch's

@@ -10,9 +10,9 @@ import numpy as np
 from hei_store.core import calibration, generation
 from hei_store.core.arrays import Array
 from hei_store.core.generation import Generation
-from hei_store.core.jit import helpers
 from hei_store.core.postings import Postings
 from hei_store.core.snapshot import Snapshot
+from hei_store.core.threads import helpers, in_chunks
 from hei_store.indexing.replica import Replica
 from hei_store.indexing.words import Inverter
 from hei_store.progress import Progress
@@ -43,7 +43,8 @@ def from_file(database: Database, start: Header, numbers: Array, queries: Array 
         return database.read(lambda sql: rows.page(sql, "text, vector", first, stop, _PAGE))
 
     config, count = start.parsed_config(), len(numbers)
-    with Progress("Indexing", count) as bar:
+    # A child that was forked while a kernel compiles would wait for Numba's lock for ever.
+    with forks.this_thread.lock, Progress("Indexing", count) as bar:
         draft = Generation.draft(config, vectors(numbers[generation.sample_of(count)]), count)
         codes, found, texts, size = draft.allocate(count), numbers.copy(), Inverter(), 0
         for first in range(0, count, _PAGE):
@@ -74,14 +75,16 @@ def while_writing(
 
     def invert() -> Postings:
         inverter = Inverter()
+
+        def add(page: slice) -> None:
+            inverter.add(texts[page], np.arange(page.start, page.stop))
+            bar.update(page.stop - page.start)
+
         with Progress("Indexing", count) as bar:
-            for first in range(0, count, _PAGE):
-                page = texts[first : first + _PAGE]
-                inverter.add(page, np.arange(first, first + len(page)))
-                bar.update(len(page))
+            in_chunks(count, _PAGE, add, serial=True)
         return inverter.postings()
 
-    with forks.this_thread.lock, helpers() as start:  # a forked child would lack the threads
+    with forks.this_thread.lock, helpers() as start:
         snapshot = start(partial(Snapshot.learn, config, matrix))
         header, words = replica.change(lambda sql, now: (write(sql, now), start(invert)))
         numbers = np.arange(header.next_row - count, header.next_row)

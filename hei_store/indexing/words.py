@@ -36,6 +36,7 @@ _JOINT = re.compile("[-./:_\u2010-\u2013]")
 _BY_DIGIT = re.compile(rf"{_JOINT.pattern}(?:[0-9]|(?<=[0-9].)[a-z])")
 _COMPOUND = re.compile(rf"(?<![a-z0-9])[a-z0-9]+(?:{_JOINT.pattern}[a-z0-9]+)+")
 _CAPITALS = re.compile(r"\b[A-Z]{2,}\b|(?<=\w )A\b")
+_VOCABULARY = 2**17  # distinct words that are held as strings at once
 _COMMON = frozenset(
     """a about after all also am an and any are as at be because been before being between both but
     by can could d did do does doing during each for from had has have having he her here hers him
@@ -93,6 +94,7 @@ class Inverter:
     def __init__(self) -> None:
         self._numbers = defaultdict[str, int](count().__next__)  # so each word is stemmed once
         self._pages: list[tuple[Array, Array, list[int]]] = []
+        self._parts: list[Postings] = []
 
     def add(self, texts: Sequence[str | None], slots: Array) -> None:
         """The slots ascend, from page to page too."""
@@ -108,8 +110,10 @@ class Inverter:
         if words:
             numbers = np.fromiter(map(self._numbers.__getitem__, words), np.uint32, len(words))
             self._pages.append((numbers, slots, lengths))
+        if len(self._numbers) > _VOCABULARY:
+            self._flush()
 
-    def postings(self) -> Postings:
+    def _flush(self) -> None:
         keys, ranks = np.unique(keys_of(list(self._numbers)), return_inverse=True)
         ranks = ranks.astype(np.uint64)
         by_rank = postings.merge(
@@ -118,7 +122,12 @@ class Inverter:
                 for numbers, slots, lengths in self._pages
             )
         )
-        return by_rank._replace(keys=keys)
+        self._parts.append(by_rank._replace(keys=keys))
+        self._numbers, self._pages = defaultdict(count().__next__), []
+
+    def postings(self) -> Postings:
+        self._flush()
+        return postings.merge(*self._parts)
 
 
 class Words(NamedTuple):

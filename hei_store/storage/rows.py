@@ -28,6 +28,7 @@ Row: TypeAlias = tuple[Any, ...]  # its number, then `Fields`, then the vector's
 Columns = Literal["id", "source", "metadata", "text", "vector", "text, vector", "whole"]
 WHOLE = f"{', '.join(Fields._fields)}, vector"
 _MANY = 64  # rows: inserted by one statement, and enough to outgrow a connection's usual cache
+_SHORT = 2**14  # characters; a statement keeps a copy of its last values until it is used again
 _BY_NUMBER = f"SELECT row, {WHOLE} FROM records WHERE row IN ({{}}) ORDER BY row"
 
 
@@ -189,13 +190,12 @@ def _put(sql: Connection, header: Header, batch: Batch, vectors: Iterable[Array 
     replaced = _remove(sql, header, [row[0] for row in old])
     given = tuple([column.count(None) < count for column in columns])  # None is slow to bind
     numbers = range(header.next_row, header.next_row + count)
-    values = zip(numbers, [header.id] * count, vectors, *compress(columns, given), strict=True)
-    if count >= _MANY:
-        with Progress("Writing", count) as bar:
-            for _ in range(count // _MANY):
-                sql.execute(_insertion(given, _MANY), [*chain.from_iterable(islice(values, _MANY))])
-                bar.update(_MANY)
-    sql.executemany(_insertion(given, 1), values)
+    values = zip(numbers, repeat(header.id), vectors, *compress(columns, given))
+    step = _MANY if count >= _MANY and batch.longest <= _SHORT else 1
+    with Progress("Writing", count) as bar:
+        for run in chain(repeat(step, count // step), repeat(1, count % step)):
+            sql.execute(_insertion(given, run), [*chain.from_iterable(islice(values, run))])
+            bar.update(run)
     return replaced
 
 

@@ -49,7 +49,10 @@ def test_other_cpus_give_the_same_hits_and_scores(native, cpu):
 
 
 def test_the_first_process_says_that_it_compiles_and_the_second_compiles_nothing(tmp_path):
-    program = "from hei_store import HEIIndex; HEIIndex.build([[1, 0]]).search([1, 0])"
+    program = (
+        "import gc; from hei_store import HEIIndex\n"
+        "HEIIndex.build([[1, 0]]).search([1, 0]); assert gc.isenabled()"
+    )
     assert "compiling" in run(program, NUMBA_CACHE_DIR=str(tmp_path)).stderr
     assert run(program, NUMBA_CACHE_DIR=str(tmp_path)).stderr == ""
 

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from langchain_core.documents import Document
 
-from hei_store import HEIVectorStore, InputError
+from hei_store import HEIVectorStore, InputError, MismatchError
 from hei_store.adapters.langchain import records_of
 from tests.langchain.models import Model, ids_of, texts_of
 
@@ -162,3 +162,10 @@ def test_rows_with_a_source_but_no_such_key_are_found_and_deleted_by_it(store, m
     assert store.count({"source": {"$ne": "a.md"}}) == 1
     store.delete(sources=["a.md"])
     assert texts_of(store.similarity_search("any")) == ["other"]
+
+
+@pytest.mark.parametrize(("sizes", "row"), [((2, 8), 0), ((8, 2), 1)])
+def test_a_wrong_dimension_is_blamed_on_the_row_that_has_it(sizes, row):
+    store = HEIVectorStore.from_embeddings([("first", [1.0] * 8)])
+    with pytest.raises(MismatchError, match=f"Row {row} has 2 dimensions.* have 8"):
+        store.add_embeddings([("text", [1.0] * size) for size in sizes])

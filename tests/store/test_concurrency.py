@@ -100,7 +100,8 @@ def test_a_child_that_outlives_its_parents_handle_loses_no_write(docs, path):
         assert ids_of(reopened.records()) == ["0", "1", "2"]
 
 
-def test_a_worker_that_dies_while_drawing_a_progress_bar_hangs_no_one(docs):
+def test_a_worker_that_dies_while_drawing_a_progress_bar_hangs_no_one(docs, monkeypatch):
+    monkeypatch.setattr("hei_store.progress.DELAY", 0)
     fill(docs, 300)
     in_children(lambda: _Bar.get_lock().acquire())
     in_children(docs.compact, timeout=30)

@@ -3,13 +3,18 @@
 import sqlite3
 import subprocess
 import sys
+import threading
+import time
 from contextlib import closing
 
+import numpy as np
 import pytest
 
 from hei_store import Collection, MismatchError
 from hei_store.core.snapshot import Snapshot
-from hei_store.indexing import building
+from hei_store.core.threads import in_chunks
+from hei_store.indexing import building, words
+from hei_store.storage import rows
 from tests.store.stress import SMALL, fill, ids_of, vectors_for
 
 
@@ -87,3 +92,41 @@ threading.Thread(target=load).start()
     subprocess.run([sys.executable, "-c", program, path], check=True)
     with Collection(path) as docs:
         assert (docs.count(), docs.info().unsealed) == (5000, 0)
+
+
+def test_a_failed_write_abandons_the_learning(path, monkeypatch):
+    started, chunks = threading.Event(), []
+
+    def learn(*_):
+        started.set()
+        in_chunks(3000, 1, lambda chunk: chunks.append(chunk) or time.sleep(0.01))
+
+    def fail(*_):
+        started.wait(5)  # which never starts, given one core
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(Snapshot, "learn", learn)
+    monkeypatch.setattr(rows, "change", fail)
+    with Collection(path) as docs, pytest.raises(KeyboardInterrupt):
+        fill(docs, 300)
+    assert len(chunks) < 3000
+
+
+def test_a_vocabulary_too_large_to_hold_gives_the_same_words(tmp_path, monkeypatch):
+    with Collection(tmp_path / "whole.hei") as docs:
+        fill(docs, 9000)
+    monkeypatch.setattr(words, "_VOCABULARY", 5000)
+    with Collection(tmp_path / "parts.hei") as docs:
+        fill(docs, 9000)
+    assert stored_index(tmp_path / "parts.hei") == stored_index(tmp_path / "whole.hei")
+
+
+@pytest.mark.parametrize("length", [5, 20_000])
+def test_rows_past_a_whole_number_of_statements_are_written_in_order(docs, length):
+    texts = [None if n % 7 == 0 else str(n).ljust(length) for n in range(150)]
+    docs.upsert(map(str, range(150)), vectors := vectors_for(150), texts)
+    stored = list(docs.records())
+    assert [(record.id, record.text) for record in stored] == [
+        *zip(map(str, range(150)), texts, strict=True)
+    ]
+    assert np.array_equal([record.vector for record in stored], vectors)

@@ -84,9 +84,12 @@ class Load:
             raise InputError(f"Row {row} must be one vector, not of shape {vector.shape}.")
         self._dimension = self._dimension or len(vector)
         if len(vector) != self._dimension:
+            usual, size = self._collection.info().dimension or self._dimension, len(vector)
+            if usual != self._dimension:  # the rows before this one were at fault
+                row, size = 0, self._dimension
             raise MismatchError(
-                f"Row {row} has {len(vector)} dimensions; the other rows of collection"
-                f" {self._collection.name!r} have {self._dimension}. Use one model for them all."
+                f"Row {row} has {size} dimensions; the other rows of collection"
+                f" {self._collection.name!r} have {usual}. Use one model for them all."
             )
         return vector.tobytes()
 

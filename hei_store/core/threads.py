@@ -1,0 +1,59 @@
+"""Spreading work over up to `NUMBA_NUM_THREADS` threads. No pool outlives a call, or a fork."""
+
+import os
+import threading
+from collections.abc import Callable, Iterator
+from concurrent.futures import CancelledError, ThreadPoolExecutor
+from contextlib import contextmanager
+from typing import Any, TypeVar
+
+import numba
+
+T = TypeVar("T")
+_CORES = os.cpu_count() or 1
+
+
+class _Thread(threading.local):
+    abandoned = threading.Event()  # each of the `helpers` has its own; this one is never set
+
+
+_thread = _Thread()
+
+
+def _allowed() -> int:
+    """Pools refuse work once the main thread has ended, though others may still be writing."""
+    allowed: int = min(numba.config.NUMBA_NUM_THREADS, _CORES)
+    return allowed if threading.main_thread().is_alive() else 1
+
+
+def in_chunks(count: int, size: int, work: Callable[[slice], T], serial: bool = False) -> list[T]:
+    """Call `work` on each `size` of `count` items. A helper stops here if it is abandoned."""
+    chunks = [slice(start, min(start + size, count)) for start in range(0, count, size)]
+    abandoned = _thread.abandoned
+
+    def attempt(chunk: slice) -> T:
+        if abandoned.is_set():
+            raise CancelledError
+        return work(chunk)
+
+    if serial or len(chunks) <= 1 or _allowed() == 1:
+        return list(map(attempt, chunks))
+    with ThreadPoolExecutor(_allowed()) as pool:
+        return list(pool.map(attempt, chunks))
+
+
+@contextmanager
+def helpers() -> Iterator[Callable[[Callable[[], Any]], Callable[[], Any]]]:
+    """Give a function that starts work on another thread, and returns what gets its result.
+
+    If only one thread is allowed, the work is done when its result is asked for. Leaving the block
+    abandons what is unfinished.
+    """
+    abandoned = threading.Event()
+    with ThreadPoolExecutor(
+        2, initializer=lambda: setattr(_thread, "abandoned", abandoned)
+    ) as pool:
+        try:
+            yield lambda work: work if _allowed() == 1 else pool.submit(work).result
+        finally:
+            abandoned.set()
