@@ -23,7 +23,7 @@ _SCAN_BELOW = 16_384  # rows; bounding them all costs no more than nominating so
 _PAIRS, _ROWS = 2**18, 8192  # of a query vector and a row, and of rows, held at once
 _LEAST_WATCHED = 10  # leaders; fewer could all come early by luck
 _LEAST_RECALL = 0.8  # of one query vector's nearest rows
-_FEW_VECTORS = 3
+_FEW_VECTORS, _MOST_CHANCES = 3, 8
 _SAMPLED = 16  # documents, for the typical score
 _STANDARD_ERRORS = 6  # allowed to an int8 score, unless the search is exact
 
@@ -61,7 +61,7 @@ def _candidates(documents: "_Documents", watched: int, recall: float, left: Allo
     if recall == 1 or left.size < scan_below:
         return documents.bounded(groups.every_member(left.bitmap))
     nines = -log10(1 - recall)
-    wanted, patience, share = 4 * watched * max(1, nines), 1 + nines / 2, 0.45 + 0.075 * nines
+    wanted, patience, share = 6 * watched * max(1, nines), 1 + nines / 2, 0.45 + 0.075 * nines
     typical = documents.typical_score(left)
     nominees, limit = documents.nominees(6 * watched, left)
     found = _joined([])
@@ -94,7 +94,7 @@ class _Documents:
         self.snapshot, self.queries, self.groups = snapshot, queries, groups
         self._frame, width = snapshot.generation.frame, snapshot.generation.width
         # With a few query vectors a good document may match only one. More give it more chances.
-        chances = max(1, len(queries) / _FEW_VECTORS) ** 2
+        chances = min(max(1, len(queries) / _FEW_VECTORS) ** 2, _MOST_CHANCES)
         self._recall_each = max(_LEAST_RECALL, 1 - (1 - recall) * chances)
         self._spread = 1.0 if recall == 1 else min(1.0, _STANDARD_ERRORS / width**0.5)
 
