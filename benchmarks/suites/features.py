@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from langchain_core.documents import Document
 from llama_index.core import QueryBundle
 from llama_index.core.schema import NodeRelationship, RelatedNodeInfo, TextNode
 
@@ -20,7 +19,7 @@ from benchmarks.harness import (
     seconds,
     time_each,
 )
-from benchmarks.suites.frameworks import LlamaIndex, LlamaLookup, Lookup, Row, rows_of
+from benchmarks.suites.frameworks import LangChain, LlamaIndex, LlamaLookup, Lookup, Row, rows_of
 from hei_store import Collection, HEIVectorStore, Record
 from hei_store.adapters.llama_index import HEIVectorStoreIndex
 
@@ -73,7 +72,7 @@ class ThroughLangChain(Plain):
         self.docs = self.store.collection
 
     def items(self, rows: list[Row]) -> list[Any]:
-        return [Document(text, id=key, metadata=metadata) for key, text, metadata in rows]
+        return list(map(LangChain.item, rows))
 
     def add(self, items: list[Any]) -> None:
         self.store.add_documents(items)

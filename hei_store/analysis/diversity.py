@@ -118,13 +118,16 @@ def diagnose(
         vectors = matrix[sample_rows(size, sample)]
     rows, dimension = vectors.shape
     in_use = held is not None and bool(held.views)
-    own = _studies(held if held and in_use else _learn(config, config.views, vectors), vectors)
+    if held and in_use:
+        own = _studies(held, held.encode(vectors).features)
+    else:
+        own = _learned_studies(config, config.views, vectors)
     coordinates = [study for study in own if not study.is_learned]
     learned = [study for study in own if study.is_learned]
     if compare and not learned:
-        learned = _studies(_learn(config, (View(),), vectors), vectors)
+        learned = _learned_studies(config, (View(),), vectors)
     if compare and not coordinates and dimension >= HEIConfig.paper().views[0].k:
-        coordinates = _studies(_learn(config, HEIConfig.paper().views, vectors), vectors)
+        coordinates = _learned_studies(config, HEIConfig.paper().views, vectors)
     raw, atoms = (_combine(part, rows) if part else None for part in (coordinates, learned))
     views = tuple(_combine([study], rows) for study in own)
     findings = [
@@ -136,15 +139,15 @@ def diagnose(
     return Diagnosis(rows, dimension, views, _combine(own, rows), raw, atoms, " ".join(findings))
 
 
-def _learn(config: HEIConfig, views: tuple[View, ...], vectors: Array) -> Generation:
+def _learned_studies(config: HEIConfig, views: tuple[View, ...], vectors: Array) -> list[_Study]:
     config = replace(config, views=views, stage1="overlap")  # which learns at any size
     rows, dimension = vectors.shape
     config.check_fits(dimension, rows)
-    return Generation.learn(config, vectors)[0]
+    generation, codes = Generation.learn(config, vectors)
+    return _studies(generation, codes.features)
 
 
-def _studies(generation: Generation, vectors: Array) -> list[_Study]:
-    features = generation.encode(vectors).features
+def _studies(generation: Generation, features: Array) -> list[_Study]:
     kinds = [fitted.view.kind for fitted in generation.views]
     names = [f"{kind} {n}" if kinds.count(kind) > 1 else kind for n, kind in enumerate(kinds, 1)]
     return [_study(*named, features) for named in zip(names, generation.views, strict=True)]

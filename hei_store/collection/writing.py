@@ -96,7 +96,7 @@ class Writing(Handle):
             if count:
                 admit(header)
                 if header.dimension is None:
-                    header = catalog.advance(sql, header._replace(dimension=dimension))
+                    header = header._replace(dimension=dimension)
                 if model and header.model is None:
                     catalog.set_model(sql, header, model)
             doomed = rows.numbers_where(sql, header, "source", replacing, owner)
@@ -104,7 +104,9 @@ class Writing(Handle):
 
         if self._indexes_now and (empty := self._upkeep.empty_before(count)):
             admit(empty)  # so that a refusal need not wait for the learning
-            self._tend(*building.while_writing(self._replica, write, matrix, batch.texts))
+            self._tend(
+                *building.while_writing(self._replica, self.config, write, matrix, batch.texts)
+            )
         else:
             self._tend(self._replica.change(write))
 

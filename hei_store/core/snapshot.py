@@ -77,7 +77,6 @@ class _Room(NamedTuple):
     slots: int
     k: int
     scratch: Pinned[Scratch]
-    funnel: Funnel
 
 
 class _Thread(threading.local):
@@ -93,7 +92,7 @@ def _room(shape: tuple[int, int], slots: int, k: int) -> _Room:
     old = _thread.rooms.get(shape)
     slots, k = max(2 * slots, old.slots if old else 0), max(k, 128)
     scratch = search.scratch(*shape, slots + narrowing.CHUNK, k)
-    room = _Room(slots, k, Pinned(scratch, search.SCRATCH), scratch.funnel)
+    room = _Room(slots, k, Pinned(scratch, search.SCRATCH))
     _thread.rooms[shape] = room
     return room
 
@@ -235,7 +234,8 @@ class Snapshot:
         room = _thread.rooms.get(self._shape)
         if room is None or room.slots < self.size or room.k < k:
             room = _room(self._shape, self.size, k)
-        _, _, scratch, funnel = room
+        scratch = room.scratch
+        funnel = scratch.value.funnel
         if not (self._pairs_only and k):
             self._check(query)
             if not k:

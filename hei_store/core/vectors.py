@@ -15,7 +15,6 @@ from hei_store.errors import InputError, MismatchError
 METRIC_CODES: dict[Metric, int] = {metric: code for code, metric in enumerate(get_args(Metric))}
 COSINE, DOT, EUCLIDEAN = METRIC_CODES.values()
 MAX_MAGNITUDE = 1e15  # for dot and Euclidean scores to stay within float32
-_ROWS_AHEAD = 4
 _FLOAT32 = np.dtype(np.float32)
 _FLOAT32_MAX = float(np.finfo(np.float32).max)
 
@@ -134,15 +133,13 @@ def rank_slots(
 
     Ties go to the lower slot. `slots` is at least as long as `best`.
     """
+    for slot in slots[:16]:
+        for line in range(vectors.shape[1] * 4 // LINE + 1):
+            prefetch(vectors, slot, line)
     energy = dot(query, query)
     heap.clear(scores, best)
-    for at in range(-_ROWS_AHEAD, len(slots)):
-        if at + _ROWS_AHEAD < len(slots):
-            for line in range(vectors.shape[1] * 4 // LINE + 1):
-                prefetch(vectors, slots[at + _ROWS_AHEAD], line)
-        if at >= 0:
-            score = _similarity(vectors[slots[at]], query, energy, metric)
-            heap.offer(scores, best, f32(score), slots[at])
+    for slot in slots:
+        heap.offer(scores, best, f32(_similarity(vectors[slot], query, energy, metric)), slot)
     heap.sort(scores, best)
 
 

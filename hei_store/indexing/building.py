@@ -9,6 +9,7 @@ import numpy as np
 
 from hei_store.core import calibration, generation
 from hei_store.core.arrays import Array
+from hei_store.core.config import HEIConfig
 from hei_store.core.generation import Generation
 from hei_store.core.postings import Postings
 from hei_store.core.snapshot import Snapshot
@@ -63,6 +64,7 @@ def from_file(database: Database, start: Header, numbers: Array, queries: Array 
 
 def while_writing(
     replica: Replica,
+    config: HEIConfig,
     write: Callable[[Connection, Header], Header],
     matrix: Array,
     texts: Sequence[str | None],
@@ -71,7 +73,7 @@ def while_writing(
 
     The words need the GIL, as inserting does, so they wait for the commit, which does not.
     """
-    count, config = len(matrix), replica.latest_header().parsed_config()
+    count = len(matrix)
 
     def invert() -> Postings:
         inverter = Inverter()

@@ -149,7 +149,7 @@ class Part(Collection):
             found = rows.page(sql, "whole", max(start, header.first_row), header.next_row, _PAGE)
             matrix = rows.vectors_of(found, header.dimension or 0)
             following = found[-1][0] + 1 if found else start
-            return Batch.of([row[1:] for row in found]), matrix, following
+            return Batch.of([row[1:-1] for row in found]), matrix, following
 
         return self._replica.view(read)
 

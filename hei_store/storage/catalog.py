@@ -104,21 +104,6 @@ def advance(sql: Connection, header: Header) -> Header:
     return header
 
 
-def count_changes(sql: Connection, header: Header, added: int, removed: int) -> Header:
-    """`advance` for a change of records, which moves only the counters."""
-    counters = (
-        header.sequence + 1,
-        header.next_row + added,
-        header.live + added - removed,
-        header.changes + added + removed,
-    )
-    statement = (
-        "UPDATE collections SET sequence = ?, next_row = ?, live = ?, changes = ? WHERE id = ?"
-    )
-    sql.execute(statement, (*counters, header.id))
-    return Header._make(header[:4] + counters + header[8:])
-
-
 def set_model(sql: Connection, header: Header, fingerprint: str) -> None:
     sql.execute("INSERT INTO models VALUES (?, ?)", (header.id, fingerprint))
 

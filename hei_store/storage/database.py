@@ -9,7 +9,6 @@ import logging
 import os
 import random
 import sqlite3
-import tempfile
 import threading
 import time
 import weakref
@@ -20,6 +19,7 @@ from typing import Any, TypeVar, cast
 
 from hei_store.errors import InputError, NotFoundError, StorageError
 from hei_store.storage import forks, schema
+from hei_store.storage.staging import staged
 
 T = TypeVar("T")
 _READ_TIMEOUT_MS = 60_000  # readers wait only for another process's recovery or final checkpoint
@@ -291,15 +291,11 @@ class Database:
             raise InputError(f"{os.fspath(path)} already exists. Back up to a new path.")
 
         def copy(sql: sqlite3.Connection) -> None:
-            target.parent.mkdir(parents=True, exist_ok=True)
-            with tempfile.TemporaryDirectory(dir=target.parent, prefix=".hei-") as folder:
-                partial = Path(folder, "backup")
+            with staged(target) as partial:
                 with closing(sqlite3.connect(partial)) as duplicate:
                     sql.backup(duplicate)
                 if self.path:
                     partial.chmod(self.path.stat().st_mode | 0o200)
-                partial.replace(target)
-            fsync_folder(target.parent)
 
         try:
             self.read(copy)
@@ -316,13 +312,3 @@ class Database:
         self._closed = True
         with forks.this_thread.lock:
             self.disconnect()
-
-
-def fsync_folder(folder: Path) -> None:
-    """Make a new name in it survive power loss. Windows neither needs nor allows this."""
-    if os.name == "posix":
-        descriptor = os.open(folder, os.O_RDONLY)
-        try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)

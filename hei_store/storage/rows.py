@@ -210,4 +210,13 @@ def change(
     added, removed = len(batch or ()), _remove(sql, header, doomed)
     if batch:
         removed += _put(sql, header, batch, vectors)
-    return catalog.count_changes(sql, header, added, removed) if added or removed else header
+    if not removed and not added:
+        return header
+    return catalog.advance(
+        sql,
+        header._replace(
+            next_row=header.next_row + added,
+            live=header.live + added - removed,
+            changes=header.changes + added + removed,
+        ),
+    )

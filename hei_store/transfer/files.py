@@ -1,7 +1,6 @@
 """Exporting a collection to a file, and importing one. The file's suffix names its format."""
 
 import os
-import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib import import_module
@@ -15,7 +14,7 @@ from hei_store.errors import InputError, NotFoundError, StorageError
 from hei_store.ingest.engine import OnProgress
 from hei_store.model import Embedder
 from hei_store.records import Record
-from hei_store.storage.database import fsync_folder
+from hei_store.storage.staging import staged
 from hei_store.transfer import rows
 from hei_store.transfer.loading import PAGE, ImportReport, Manifest, PathLike, load
 
@@ -61,15 +60,11 @@ def export_file(
 
     check_is_new()
     try:
-        target.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=target.parent, prefix=".hei-") as folder:
-            partial = Path(folder, "export")
+        with staged(target) as partial:
             count = collection.at_one_commit(lambda: write(partial))
             with partial.open("r+b") as written:
                 os.fsync(written.fileno())
             check_is_new()
-            partial.replace(target)
-        fsync_folder(target.parent)
     except OSError as error:
         raise StorageError(f"Cannot write {os.fspath(file)}: {error.strerror or error}.") from error
     return count

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator
 from itertools import count, islice
 from tempfile import SpooledTemporaryFile
-from typing import Any, Self, cast
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -97,9 +97,9 @@ class Load:
         """Write every record or none, and return their ids."""
         self._bar.close()
         batch = self._batch
-        replacing = set(batch.sources) - {None} if self._replace_sources else ()
+        replacing = {s for s in batch.sources if s is not None} if self._replace_sources else ()
         if batch:
-            self._collection.write(batch, self._vectors(), replacing=cast(set[str], replacing))
+            self._collection.write(batch, self._vectors(), replacing=replacing)
         return list(batch.ids)
 
     def _vectors(self) -> Array:

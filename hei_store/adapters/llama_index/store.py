@@ -4,7 +4,6 @@ import os
 from asyncio import to_thread
 from collections.abc import Sequence
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any, Self
 
 from fsspec import AbstractFileSystem  # type: ignore[import-untyped]
@@ -36,6 +35,7 @@ from hei_store.collection import Collection
 from hei_store.core.config import DEFAULT_RECALL, HEIConfig, Metric
 from hei_store.errors import InputError
 from hei_store.records import checked_text, names
+from hei_store.storage.staging import staged
 
 
 class HEIVectorStore(BasePydanticVectorStore):
@@ -210,10 +210,8 @@ class HEIVectorStore(BasePydanticVectorStore):
         target = Path(persist_path).with_suffix(".hei")
         if Path(f"{target}-wal").exists():
             raise InputError(f"{target} is in use. Close it before saving over it.")
-        target.parent.mkdir(parents=True, exist_ok=True)
-        with TemporaryDirectory(dir=target.parent, prefix=".hei-") as folder:
-            self.client.backup(Path(folder, target.name))
-            Path(folder, target.name).replace(target)
+        with staged(target) as partial:
+            self.client.backup(partial)
 
     @classmethod
     def from_persist_path(cls, persist_path: str | os.PathLike[str], **options: Any) -> Self:
