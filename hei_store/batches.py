@@ -59,9 +59,9 @@ class Batch:
         return len(self.ids)
 
     def __iter__(self) -> Iterator[Fields]:
-        return map(Fields, *self.columns)
+        return map(Fields, *self.columns, strict=True)
 
-    def part(self, rows: Sequence[int]) -> "Batch":
+    def part(self, rows: Sequence[int]) -> Batch:
         return Batch(*([column[row] for row in rows] for column in self.columns))
 
 

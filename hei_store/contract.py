@@ -24,7 +24,7 @@ class Contract:
         self._label, self._config, self._embedder = label, config, embedder
         self._accepted: str | None = None  # the stored fingerprint that the embedder has matched
 
-    def for_model(self, embedder: Embedder) -> "Contract":
+    def for_model(self, embedder: Embedder) -> Contract:
         return Contract(self._label, self._config, embedder)
 
     def check_config(self, wanted: HEIConfig) -> None:

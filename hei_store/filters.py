@@ -10,7 +10,7 @@ from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass
 from datetime import UTC, date, datetime, time
 from enum import Enum
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal
 
 import numpy as np
 
@@ -27,7 +27,7 @@ class Attribute(Enum):
     SOURCE = "$source"
 
 
-Field: TypeAlias = tuple[str, ...] | Attribute  # a path into the metadata, or an attribute
+type Field = tuple[str, ...] | Attribute  # a path into the metadata, or an attribute
 Test = Literal["in", "any", "gt", "gte", "lt", "lte", "exists", "substring", "isubstring"]
 MISSING = object()
 COMPARISONS = {"gt": operator.gt, "gte": operator.ge, "lt": operator.lt, "lte": operator.le}
@@ -44,17 +44,17 @@ class Condition:
 
 @dataclass(frozen=True)
 class And:
-    children: tuple["Filter", ...]
+    children: tuple[Filter, ...]
 
 
 @dataclass(frozen=True)
 class Or:
-    children: tuple["Filter", ...]
+    children: tuple[Filter, ...]
 
 
 @dataclass(frozen=True)
 class Not:
-    child: "Filter"
+    child: Filter
 
 
 @dataclass(frozen=True)
@@ -64,8 +64,8 @@ class Predicate:
     accepts: Callable[[Record], bool]
 
 
-Filter: TypeAlias = Condition | And | Or | Not | Predicate
-FilterLike: TypeAlias = Filter | Mapping[str, Any] | Callable[[Record], bool] | None
+type Filter = Condition | And | Or | Not | Predicate
+type FilterLike = Filter | Mapping[str, Any] | Callable[[Record], bool] | None
 
 
 def canonical(value: Any, depth: int = 0) -> Hashable:

@@ -44,7 +44,7 @@ class Fingerprint(NamedTuple):
         vectors = np.frombuffer(base64.b64decode(fields["vectors"]), "<f4")
         return cls(fields["name"], vectors.reshape(len(_PROBES), -1))
 
-    def difference(self, other: "Fingerprint", norms_matter: bool) -> str | None:
+    def difference(self, other: Fingerprint, norms_matter: bool) -> str | None:
         """How the other model differs from this one, in words; None if it is the same."""
         if other.vectors.shape != self.vectors.shape:
             return f"gives {other.vectors.shape[1]} dimensions"

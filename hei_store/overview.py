@@ -22,7 +22,7 @@ class CollectionInfo:
     deleted: int  # slots of deleted rows that the index still holds
 
     @classmethod
-    def of(cls, header: Header) -> "CollectionInfo":
+    def of(cls, header: Header) -> CollectionInfo:
         return cls(
             header.name,
             header.live,

@@ -2,12 +2,11 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from typing import Any
 
 from hei_store.core.arrays import Array
 from hei_store.errors import InputError
 
-T = TypeVar("T")
 MAX_RECORD_CHARACTERS = 2**26  # text, metadata and payload together
 MAX_NAME_CHARACTERS = 4096  # an id, a source or a collection's name
 
@@ -55,7 +54,7 @@ def checked_text(what: str, value: object, limit: int = MAX_NAME_CHARACTERS) -> 
     return value
 
 
-def listed(name: str, values: Iterable[T]) -> list[T]:
+def listed[T](name: str, values: Iterable[T]) -> list[T]:
     """Return `values` as a list. One string is refused, as it would pass for its letters."""
     if type(values) not in (list, tuple) and (
         isinstance(values, str | bytes | Mapping) or not isinstance(values, Iterable)
@@ -64,7 +63,7 @@ def listed(name: str, values: Iterable[T]) -> list[T]:
     return list(values)
 
 
-def in_order(name: str, values: Iterable[T]) -> list[T]:
+def in_order[T](name: str, values: Iterable[T]) -> list[T]:
     """`listed` for values that pair up with vectors by position, which a set's would not."""
     if isinstance(values, (set, frozenset)):
         raise InputError(f"{name} must be a list in the order of the records, not a set.")

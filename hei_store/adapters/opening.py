@@ -2,14 +2,14 @@
 
 import os
 from collections.abc import Iterable
-from typing import Any, TypeAlias, cast
+from typing import Any, cast
 
 from hei_store.collection import Collection
 from hei_store.core.config import DEFAULT_RECALL
 from hei_store.errors import InputError, StorageError
 from hei_store.model import Embedder
 
-Location: TypeAlias = str | os.PathLike[str] | Collection | None
+type Location = str | os.PathLike[str] | Collection | None
 _OUR_NAMES = {  # for the arguments of other stores
     **dict.fromkeys(("persist_directory", "persist_dir", "folder_path", "db_file"), "path"),
     **dict.fromkeys(("uri", "connection"), "path"),

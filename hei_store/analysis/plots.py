@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 
-def plot_diversity(diagnosis: Diagnosis, path: str | os.PathLike[str] | None = None) -> "Figure":
+def plot_diversity(diagnosis: Diagnosis, path: str | os.PathLike[str] | None = None) -> Figure:
     """How often each raw coordinate and each learned atom is selected, side by side.
 
     With a `path`, also save it in the format that the suffix names. No window is opened.
@@ -37,7 +37,7 @@ def plot_diversity(diagnosis: Diagnosis, path: str | os.PathLike[str] | None = N
 
 def plot_recall(
     measured: Mapping[float, IndexQuality], path: str | os.PathLike[str] | None = None
-) -> "Figure":
+) -> Figure:
     """Recall against median latency, from the result of `evaluate` at each recall target."""
     figure, targets = _figure(width=5), sorted(measured)
     points = [(measured[target].p50_ms, measured[target].recall) for target in targets]
@@ -52,13 +52,13 @@ def plot_recall(
     return _saved(figure, path)
 
 
-def _figure(width: float) -> "Figure":
+def _figure(width: float) -> Figure:
     with needs_extra("plot"):
         from matplotlib.figure import Figure
     return Figure(figsize=(width, 3), layout="constrained")
 
 
-def _saved(figure: "Figure", path: str | os.PathLike[str] | None) -> "Figure":
+def _saved(figure: Figure, path: str | os.PathLike[str] | None) -> Figure:
     if path is not None:
         try:
             figure.savefig(path, dpi=100)

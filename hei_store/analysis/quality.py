@@ -117,7 +117,7 @@ def run_trial(
         rows=subject.size,
         queries=len(queries),
         k=k,
-        recall=fmean(map(_recall, found, exact)),
+        recall=fmean(map(_recall, found, exact, strict=True)),
         gold_recall=fmean(pool.has_gold for pool in pools),
         candidates=fmean(pool.size for pool in pools),
         p50_ms=p50,

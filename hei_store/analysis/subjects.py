@@ -1,7 +1,7 @@
 """What is being studied: a matrix, a `HEIIndex` or a `Collection`, behind the same few calls."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -15,8 +15,8 @@ from hei_store.core.index import HEIIndex
 from hei_store.errors import InputError
 from hei_store.filters import FilterLike
 
-Data: TypeAlias = ArrayLike | HEIIndex | Collection
-Key: TypeAlias = Any  # a row number in an index, an id in a collection
+type Data = ArrayLike | HEIIndex | Collection
+type Key = Any  # a row number in an index, an id in a collection
 
 
 class Pool(NamedTuple):
@@ -86,7 +86,7 @@ class CollectionSubject:
         return Pool(explanation.plan, size, not reached.isdisjoint(gold))
 
 
-Subject: TypeAlias = IndexSubject | CollectionSubject
+type Subject = IndexSubject | CollectionSubject
 
 
 def subject_of(data: Data, config: HEIConfig | None = None, filter: FilterLike = None) -> Subject:

@@ -90,7 +90,7 @@ def forget(
     _show(report, dry_run, as_json)
 
 
-def _show(report: "SyncReport", dry_run: bool, as_json: bool) -> None:
+def _show(report: SyncReport, dry_run: bool, as_json: bool) -> None:
     for source, reason in report.failed.items():
         output.warn("Cannot read", f"{output.short(source)}: {reason}")
     if as_json:

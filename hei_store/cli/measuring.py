@@ -59,7 +59,7 @@ def evaluate(
             collection.use_model(chosen.embedder)
             queries = chosen.embed_queries(texts)
 
-        def measure(target: float | None) -> "IndexQuality":
+        def measure(target: float | None) -> IndexQuality:
             return analysis.evaluate(
                 collection, queries, k=k, recall=target, filter=spec, sample=sample
             )
@@ -79,7 +79,7 @@ def _lines(file: Path) -> list[str]:
     return list(filter(None, lines))
 
 
-def _relevance(path: Path, model: "LocalModel", k: int, recall: float | None) -> "Relevance":
+def _relevance(path: Path, model: LocalModel, k: int, recall: float | None) -> Relevance:
     import numpy as np
 
     from hei_store import analysis

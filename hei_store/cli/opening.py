@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 _PROMPTS = "prompts"  # the namespace of entries that hold each model's two prompts
 
 
-def existing(store: Path, name: str | None) -> "Collection":
+def existing(store: Path, name: str | None) -> Collection:
     """The named collection, or else the store's only one, or else "default". Creates nothing."""
     from hei_store.collection import Collection
     from hei_store.transfer.reembedding import STAGING
@@ -26,12 +26,12 @@ def existing(store: Path, name: str | None) -> "Collection":
 
 
 def model_for(
-    collection: "Collection",
+    collection: Collection,
     name: str | None,
     query_prompt: str | None = None,
     passage_prompt: str | None = None,
     device: str | None = None,
-) -> "LocalModel":
+) -> LocalModel:
     """The model named, or else the one that the collection remembers, with its prompts."""
     from hei_store.ingest.vectors import check_made_by
     from hei_store.local_model import DEFAULT_MODEL, LocalModel
@@ -57,7 +57,7 @@ def model_for(
     return model
 
 
-def remember_prompts(collection: "Collection", model: "LocalModel") -> None:
+def remember_prompts(collection: Collection, model: LocalModel) -> None:
     """Call this only once the collection has accepted the model."""
     from hei_store.storage.entries import Entry
 

@@ -85,12 +85,12 @@ def search(
         output.show_table([key.capitalize() for key in plan], [list(plan.values())])
 
 
-def _fields(hit: "Hit") -> dict[str, Any]:
+def _fields(hit: Hit) -> dict[str, Any]:
     found = {"id": hit.id, "score": hit.score, "source": hit.source}
     return found | {"text": hit.passage, "metadata": hit.metadata}
 
 
-def _place(hit: "Hit") -> str:
+def _place(hit: Hit) -> str:
     place = hit.id if hit.source is None else output.short(hit.source)
     if "page" in hit.metadata:
         return f"{place}, page {hit.metadata['page']}"

@@ -5,7 +5,7 @@ import os
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from typing import Self, TypeVar
+from typing import Self
 
 from hei_store.contract import Contract, asked_for
 from hei_store.core.config import DEFAULT_RECALL, HEIConfig, Metric, recall_target
@@ -22,7 +22,6 @@ from hei_store.storage.catalog import Header
 from hei_store.storage.database import Database
 from hei_store.storage.entries import Entries, namespaces
 
-T = TypeVar("T")
 _log = logging.getLogger("hei_store")
 
 
@@ -99,7 +98,7 @@ class Handle:
         model = self._replica.latest_header().model
         return Fingerprint.loads(model) if model else None
 
-    def at_one_commit(self, work: Callable[[], T]) -> T:
+    def at_one_commit[T](self, work: Callable[[], T]) -> T:
         """Call `work`, whose reads of records and entries all see one commit. It cannot write."""
         return self._database.read(lambda _: work())
 
@@ -117,14 +116,14 @@ class Handle:
                 self._upkeep.postpone(header)
                 _log.warning("The index was not updated, so searches may be slower: %s", error)
 
-    def _read(self, work: Callable[[Reader], T]) -> T:
+    def _read[T](self, work: Callable[[Reader], T]) -> T:
         if not self._replica.is_loaded and not self._database.in_transaction:
             header = self._replica.latest_header()
             if self._upkeep.is_overdue(header):
                 self._tend(header)
         return self._mending(lambda: self._replica.read(work))
 
-    def _mending(self, work: Callable[[], T]) -> T:
+    def _mending[T](self, work: Callable[[], T]) -> T:
         """If `work` finds the stored index damaged, rebuild it from the records and try again."""
         try:
             return work()

@@ -42,10 +42,10 @@ class Codes(NamedTuple):
     features: Array  # uint16 (slots, selected): each view's selection in turn
     activations: Array  # float32 (slots, selected) for the overlap score, else (slots, 0)
 
-    def part(self, slots: slice | Array) -> "Codes":
+    def part(self, slots: slice | Array) -> Codes:
         return Codes(*(array[slots] for array in self))
 
-    def fill(self, slots: slice | Array, source: "Codes") -> None:
+    def fill(self, slots: slice | Array, source: Codes) -> None:
         for ours, theirs in zip(self, source, strict=True):
             ours[slots] = theirs
 

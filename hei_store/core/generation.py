@@ -90,7 +90,7 @@ class Generation:
         frame = codes.fit_frame(sample, config.metric, np.random.default_rng(_SEED))
         return cls(config, frame, (NO_ATOMS,) * len(atom_counts(config, rows)))
 
-    def trained(self, encoded: Codes) -> "Generation":
+    def trained(self, encoded: Codes) -> Generation:
         """Learn a draft's atoms from the codes that it gave, and complete those codes."""
         rng, rows = np.random.default_rng(_SEED + 1), len(encoded.terms)
         counts = atom_counts(self.config, max(rows, TRAIN_AT)) if self.atoms else ()
@@ -100,7 +100,7 @@ class Generation:
         return whole
 
     @classmethod
-    def learn(cls, config: HEIConfig, matrix: Array) -> tuple["Generation", Codes]:
+    def learn(cls, config: HEIConfig, matrix: Array) -> tuple[Generation, Codes]:
         draft = cls.draft(config, matrix[sample_of(len(matrix))], len(matrix))
         encoded = draft.encode(matrix)
         return draft.trained(encoded), encoded

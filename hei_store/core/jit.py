@@ -7,14 +7,12 @@ reference counting: callers pass in every array, outputs included.
 
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any, TypeVar, cast
+from typing import Any, cast
 
 import numba
 import numpy as np
 
 from hei_store.core import compiler
-
-F = TypeVar("F", bound=Callable[..., Any])
 
 # Casts for use in kernels. Numba widens arithmetic to 64 bits unless told otherwise, and adds a
 # wraparound test to every signed index. It also compiles a step again for each literal argument.
@@ -30,7 +28,7 @@ _OPTIONS = {"nogil": True, "error_model": "numpy", "_nrt": False, "no_cfunc_wrap
 _CALLEE = {**_OPTIONS, "no_cpython_wrapper": True, "pipeline_class": compiler.FragmentCompiler}
 
 
-def kernel(function: F) -> F:
+def kernel[F: Callable[..., Any]](function: F) -> F:
     """Compile, on first use, a function that Python calls."""
     dispatcher = numba.njit(**_OPTIONS)(function)
     with suppress(RuntimeError):  # raised when no folder is writable
@@ -39,22 +37,22 @@ def kernel(function: F) -> F:
     return cast(F, dispatcher)
 
 
-def step(function: F) -> F:
+def step[F: Callable[..., Any]](function: F) -> F:
     """Compile a function that only other kernels call."""
     return cast(F, numba.njit(**_CALLEE, forceinline=True)(function))
 
 
-def routine(function: F) -> F:
+def routine[F: Callable[..., Any]](function: F) -> F:
     """A `step` that is too large to copy into each of its callers."""
     return cast(F, numba.njit(**_CALLEE)(function))
 
 
-def passage(function: F) -> F:
+def passage[F: Callable[..., Any]](function: F) -> F:
     """A `step` with one caller and large callees, which would be optimised again for its sake."""
     return cast(F, numba.njit(**_OPTIONS, inline="always")(function))
 
 
-def reduction(function: F) -> F:
+def reduction[F: Callable[..., Any]](function: F) -> F:
     """A `step` that may sum in any order, and so vectorise. Sum in float64, so that CPUs agree."""
     return cast(F, numba.njit(**_CALLEE, fastmath={"reassoc"})(function))
 

@@ -4,7 +4,7 @@ On every call Numba works out the type of each argument and converts it, which f
 thirty arrays takes as long as the search. A pinned value is converted once, and goes by address.
 """
 
-from typing import Any, Generic, TypeVar
+from typing import Any
 
 import numba
 import numpy as np
@@ -13,11 +13,10 @@ from numba.extending import intrinsic
 
 from hei_store.core.jit import kernel
 
-T = TypeVar("T")
 _ROOM = 2048  # bytes; each array takes about 70
 
 
-class Pinned(Generic[T]):
+class Pinned[T]:
     """`value` in Numba's native form, at `address` for as long as this object lives.
 
     `kind` is the `kind_of` an example, and is what the kernel gives to `unpin`.

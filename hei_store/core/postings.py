@@ -45,7 +45,7 @@ class Postings(NamedTuple):
         return np.maximum.accumulate(ends, out=ends)
 
     @classmethod
-    def from_directory(cls, directory: Array, slots: Array) -> "Postings":
+    def from_directory(cls, directory: Array, slots: Array) -> Postings:
         keys = np.flatnonzero(np.diff(directory))
         return cls(keys.astype(np.uint64), np.append(directory[keys], directory[-1]), slots)
 

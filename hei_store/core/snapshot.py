@@ -46,7 +46,7 @@ class Segment(NamedTuple):
     keyed: Postings | None  # None if `lists` holds them all, which saves 18 bytes a row
 
     @classmethod
-    def of(cls, generation: Generation, start: int, stop: int, postings: Postings) -> "Segment":
+    def of(cls, generation: Generation, start: int, stop: int, postings: Postings) -> Segment:
         pairs = comb(len(generation.pair_atoms.gram), 2)
         lists = Lists(postings.directory(pairs), postings.slots) if pairs else NO_LISTS
         return cls(start, stop, lists, None if pairs and len(generation.views) == 1 else postings)
@@ -63,11 +63,11 @@ class Allowed(NamedTuple):
     size: int
 
     @classmethod
-    def of(cls, bitmap: Array) -> "Allowed":
+    def of(cls, bitmap: Array) -> Allowed:
         return cls(bitmap, population(bitmap))
 
     @classmethod
-    def every(cls, size: int) -> "Allowed":
+    def every(cls, size: int) -> Allowed:
         return cls(pack(np.ones(size, bool)), size)
 
 
@@ -125,7 +125,7 @@ class Snapshot:
         return cls(learned, codes, Allowed.every(size), [segment])
 
     @classmethod
-    def learn(cls, config: HEIConfig, matrix: Array) -> "Snapshot":
+    def learn(cls, config: HEIConfig, matrix: Array) -> Snapshot:
         """A calibrated index of checked vectors, in a new generation."""
         snapshot = cls.sealing(*Generation.learn(config, matrix))
         return snapshot.calibrated(matrix[calibration.sample_queries(len(matrix))], stored=True)
@@ -175,7 +175,7 @@ class Snapshot:
     def live_slots(self) -> Array:
         return np.flatnonzero(unpack(self.live.bitmap, self.size)).astype(np.uint32)
 
-    def calibrated(self, queries: Array, *, stored: bool = False) -> "Snapshot":
+    def calibrated(self, queries: Array, *, stored: bool = False) -> Snapshot:
         """Calibrated on real queries, or on `stored` rows that stand in for them."""
         live = self.live.bitmap
         found = calibration.calibrate(self.generation, self.codes, live, queries, stored)
@@ -246,7 +246,7 @@ class Snapshot:
             if plan.value is not EXACT:
                 found = np.unique(self._shared(query, allowed, first_view=1)[1] >> 16)
                 extra = found.astype(np.uint32)
-        # Held for the call: from Python 3.12, a racing thread may cache its own in their place.
+        # Held for the call: a racing thread may cache its own in their place.
         tables = self._tables
         count = search.search(
             tables.address, scratch.address, plan.address, query, k, bitmap, matching, extra

@@ -5,11 +5,10 @@ import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import CancelledError, ThreadPoolExecutor
 from contextlib import contextmanager
-from typing import Any, TypeVar
+from typing import Any
 
 import numba
 
-T = TypeVar("T")
 _CORES = os.cpu_count() or 1
 
 
@@ -26,7 +25,9 @@ def _allowed() -> int:
     return allowed if threading.main_thread().is_alive() else 1
 
 
-def in_chunks(count: int, size: int, work: Callable[[slice], T], serial: bool = False) -> list[T]:
+def in_chunks[T](
+    count: int, size: int, work: Callable[[slice], T], serial: bool = False
+) -> list[T]:
     """Call `work` on each `size` of `count` items. A helper stops here if it is abandoned."""
     chunks = [slice(start, min(start + size, count)) for start in range(0, count, size)]
     abandoned = _thread.abandoned

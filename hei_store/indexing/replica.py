@@ -3,7 +3,7 @@
 import threading
 from collections.abc import Callable
 from sqlite3 import Connection
-from typing import Concatenate, ParamSpec, TypeVar
+from typing import Concatenate
 
 from hei_store.errors import NotFoundError
 from hei_store.indexing.reader import Reader
@@ -11,9 +11,6 @@ from hei_store.indexing.state import State
 from hei_store.storage import catalog
 from hei_store.storage.catalog import Header
 from hei_store.storage.database import Database
-
-P = ParamSpec("P")
-T = TypeVar("T")
 
 
 class Replica:
@@ -39,17 +36,17 @@ class Replica:
     def latest_header(self) -> Header:
         return self.database.read(self.header)
 
-    def view(
+    def view[**P, T](
         self, work: Callable[Concatenate[Connection, Header, P], T], *args: P.args, **kw: P.kwargs
     ) -> T:
         """Call `work` in a read transaction, with the header. The index is not loaded."""
         return self.database.read(lambda sql: work(sql, self.header(sql), *args, **kw))
 
-    def change(self, work: Callable[[Connection, Header], T]) -> T:
+    def change[T](self, work: Callable[[Connection, Header], T]) -> T:
         """Call `work` in a write transaction, with the header."""
         return self.database.write(lambda sql: work(sql, self.header(sql)))
 
-    def read(self, work: Callable[[Reader], T]) -> T:
+    def read[T](self, work: Callable[[Reader], T]) -> T:
         """Call `work` in a transaction on the latest commit, with the index of that very commit.
 
         Inside a write transaction, call this before changing anything.

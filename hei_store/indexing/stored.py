@@ -29,7 +29,7 @@ class Layout(NamedTuple):
     tail_row: int
 
     @classmethod
-    def of(cls, base: Array, tail_row: int) -> "Layout":
+    def of(cls, base: Array, tail_row: int) -> Layout:
         """Rows that run without a gap up to `tail_row`, as a bulk load's do, need no list."""
         listed = bisect_left(
             range(len(base)), True, key=lambda i: base[i] + len(base) - i == tail_row

@@ -59,7 +59,7 @@ def words_of(text: str) -> list[str]:
         folded = unicodedata.normalize("NFKD", text.replace("™", " ")).casefold()
         folded, words = _IGNORED.sub("", folded).translate(_UNACCENTED), []
         for run, word in _WORD.findall(unicodedata.normalize("NFC", folded)):
-            words += [*run, *map(str.__add__, run, run[1:])] if run else [word]
+            words += [*run, *map(str.__add__, run, run[1:], strict=False)] if run else [word]
     if _BY_DIGIT.search(folded):  # most texts have no code, and this is the quicker search
         words += [
             _JOINT.sub("", code) for code in _COMPOUND.findall(folded) if _BY_DIGIT.search(code)
@@ -136,7 +136,7 @@ class Words(NamedTuple):
     parts: tuple[Postings, ...] = ()
     lengths: Array = np.zeros(0, np.uint32)
 
-    def extended(self, later: Postings, size: int) -> "Words":
+    def extended(self, later: Postings, size: int) -> Words:
         """Add the postings of the next slots, up to `size`."""
         known, parts = len(self.lengths), [*self.parts, later]
         added = np.bincount(

@@ -59,8 +59,8 @@ def sync(
 
 
 def sync_documents(
-    store: "langchain.HEIVectorStore",
-    documents: "Iterable[Document]",
+    store: langchain.HEIVectorStore,
+    documents: Iterable[Document],
     *,
     name: str,
     keep: Iterable[str] = (),
@@ -81,9 +81,9 @@ def sync_documents(
 
 
 def sync_nodes(
-    store: "llama_index.HEIVectorStore",
-    nodes: "Iterable[BaseNode]",
-    embed_model: "BaseEmbedding",
+    store: llama_index.HEIVectorStore,
+    nodes: Iterable[BaseNode],
+    embed_model: BaseEmbedding,
     *,
     name: str,
     keep: Iterable[str] = (),

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from hashlib import blake2b
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
 from hei_store.batches import check_records
 from hei_store.collection import Collection
@@ -21,7 +21,7 @@ from hei_store.records import Record
 from hei_store.storage.entries import Entry
 
 LEDGER = "sync:"  # followed by the owner, the namespace of its entries
-OnProgress: TypeAlias = Callable[[int, int], object]  # given the steps done, and the steps in all
+type OnProgress = Callable[[int, int], object]  # given the steps done, and the steps in all
 
 
 class UnreadableError(InputError):

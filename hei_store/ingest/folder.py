@@ -209,7 +209,7 @@ def _chunks(
     try:
         data = path.read_bytes()
         parts = READERS[path.suffix.lower()](data, encoding)
-    except (MissingExtraError, UnreadableError):
+    except MissingExtraError, UnreadableError:
         raise
     except Exception as error:  # a parser can fail on a damaged file in any way at all
         raise UnreadableError(str(error) or type(error).__name__) from error

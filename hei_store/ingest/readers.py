@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable
 from contextlib import closing
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
 import webencodings
 
@@ -26,7 +26,7 @@ class Part(NamedTuple):
     verbatim: bool = False  # whether its lines are those of the file
 
 
-Reader: TypeAlias = Callable[[bytes, str | None], list[Part]]  # given bytes, and a legacy encoding
+type Reader = Callable[[bytes, str | None], list[Part]]  # given bytes, and a legacy encoding
 
 
 def _standard_name(label: str | None) -> str | None:

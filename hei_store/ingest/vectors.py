@@ -3,7 +3,6 @@
 from collections.abc import Callable, Container, Iterable, Sequence
 from hashlib import blake2b
 from itertools import islice
-from typing import TypeAlias
 
 import numpy as np
 
@@ -17,7 +16,7 @@ from hei_store.records import Record
 NO_VECTOR = np.empty(0, np.float32)
 BATCH = 256  # texts for each call of the model, and about the most work that an interruption loses
 _SAMPLE, _SAME = 8, 0.99  # records to try a model on, and the cosine that shows it made one
-PassageOf: TypeAlias = Callable[[Record], str | None]  # the text that a record's vector stands for
+type PassageOf = Callable[[Record], str | None]  # the text that a record's vector stands for
 
 
 def own_text(record: Record) -> str | None:

@@ -49,7 +49,7 @@ def best_documents(
     return labelled(reader.found(closest[best], totals[best]), groups)
 
 
-def _candidates(documents: "_Documents", watched: int, recall: float, left: Allowed) -> _Bounded:
+def _candidates(documents: _Documents, watched: int, recall: float, left: Allowed) -> _Bounded:
     """Documents that include the best `watched`, with the given recall.
 
     Nominees are taken in order until two tests pass. The last leader to arrive must lie far

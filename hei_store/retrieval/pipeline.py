@@ -46,7 +46,7 @@ def _reranked(rerank: Reranker, question: str, ranking: list[Found]) -> list[Fou
     given = rerank(question, [hit.text or "" for hit in hits_of(ranking)])
     try:
         scores = np.array(given, float).reshape(len(ranking))
-    except (TypeError, ValueError):
+    except TypeError, ValueError:
         scores = np.array([np.nan])
     if not np.isfinite(scores).all():
         raise InputError(

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from math import isnan
 from numbers import Real
-from typing import Literal, TypeAlias, TypedDict, get_args
+from typing import Literal, TypedDict, get_args
 
 from numpy.typing import ArrayLike
 
@@ -16,7 +16,7 @@ from hei_store.filters import Attribute, Field, Filter, field_of
 
 Mode = Literal["dense", "keyword", "hybrid", "maxsim"]
 Fusion = Literal["weighted", "rrf"]
-Reranker: TypeAlias = Callable[[str, list[str]], Sequence[float]]  # scores passages for a question
+type Reranker = Callable[[str, list[str]], Sequence[float]]  # scores passages for a question
 _FUSION_DEPTH = 50
 _MODES, _FUSIONS = get_args(Mode), get_args(Fusion)
 

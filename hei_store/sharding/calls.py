@@ -2,7 +2,7 @@
 
 import pickle
 from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias
+from typing import Any
 
 import ray
 from ray import cloudpickle
@@ -11,7 +11,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from hei_store.errors import InputError, StorageError
 
-Actor: TypeAlias = Any
+type Actor = Any
 _NAMESPACE = "hei_store"
 RETRIES = 8  # of a call that waits for a restart; Ray backs off between them
 

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from math import inf
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import ray
 
@@ -24,7 +24,6 @@ from hei_store.sharding.part import Part
 from hei_store.storage.catalog import Header
 from hei_store.storage.entries import Entries, Entry
 
-T = TypeVar("T")
 _RemoteCoordinator = ray.remote(Coordinator)
 
 
@@ -74,17 +73,19 @@ class Client(Collection):
         if writing and self._read_only:
             raise StorageError(f"{self._folder} is open read-only.")
 
-    def _ask(self, work: Callable[..., T], *arguments: Any) -> T:
+    def _ask[T](self, work: Callable[..., T], *arguments: Any) -> T:
         self._check_open()
         reply = self._coordinator.run.remote(calls.packed(work, *arguments))
         answer: T = calls.results([reply], f"The coordinator of {self._folder}")[0]
         return answer
 
-    def _change(self, work: Callable[..., T], *arguments: Any) -> T:
+    def _change[T](self, work: Callable[..., T], *arguments: Any) -> T:
         self._check_open(writing=True)
         return self._ask(work, *arguments)
 
-    def _gather(self, work: Callable[..., T], *arguments: Any, first_only: bool = False) -> list[T]:
+    def _gather[T](
+        self, work: Callable[..., T], *arguments: Any, first_only: bool = False
+    ) -> list[T]:
         """Each shard's answer. If they are restarting or moving rows, the coordinator asks them."""
         self._check_open()
         call = calls.packed(work, *arguments)
@@ -95,7 +96,7 @@ class Client(Collection):
         self._shards, answers = self._ask(Coordinator.read, call, first_only)
         return answers
 
-    def _maintain(self, work: Callable[..., T], *arguments: Any) -> list[T]:
+    def _maintain[T](self, work: Callable[..., T], *arguments: Any) -> list[T]:
         self._gather(Part.header)  # which brings back any shard that has restarted
         return self._shards.maintain(work, *arguments)
 
@@ -179,12 +180,12 @@ class _FirstShardEntries(Entries):
     def __init__(self, collection: Client, namespace: str) -> None:
         self._collection, self._namespace = collection, namespace
 
-    def _read(self, work: Callable[..., T], *arguments: Any) -> T:
+    def _read[T](self, work: Callable[..., T], *arguments: Any) -> T:
         asked = self._namespace, work, *arguments
         answer: T = self._collection._gather(Part.in_entries, *asked, first_only=True)[0]
         return answer
 
-    def _write(self, work: Callable[..., T], *arguments: Any) -> T:
+    def _write[T](self, work: Callable[..., T], *arguments: Any) -> T:
         asked = self._namespace, work, *arguments
         answer: T = self._collection._change(Coordinator.on_first, Part.in_entries, *asked)
         return answer

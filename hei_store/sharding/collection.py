@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import astuple
 from itertools import chain
-from typing import Any, NoReturn, TypeVar, Unpack
+from typing import Any, NoReturn, Unpack
 
 from numpy.typing import ArrayLike
 
@@ -26,8 +26,6 @@ from hei_store.retrieval.request import Options, Request
 from hei_store.sharding.client import Client, folder_of
 from hei_store.sharding.coordinator import Coordinator
 from hei_store.sharding.part import Part, for_shards
-
-T = TypeVar("T")
 
 
 class ShardedCollection(Client):
@@ -115,7 +113,7 @@ class ShardedCollection(Client):
         search = asked.vector, asked.k, asked.filter, asked.recall
         return set(chain(*self._gather(Part.candidates_among, names("ids", ids), *search)))
 
-    def at_one_commit(self, work: Callable[[], T]) -> T:
+    def at_one_commit[T](self, work: Callable[[], T]) -> T:
         """Shards share no commit, so this raises a `StorageError` if records change meanwhile."""
         before, result = self.info().version, work()
         if self.info().version != before:

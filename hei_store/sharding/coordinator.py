@@ -6,7 +6,7 @@ It keeps nothing that the files do not, so Ray may restart it anywhere. Reads go
 import secrets
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
-from typing import Any, TypeVar
+from typing import Any
 
 from hei_store.batches import Batch
 from hei_store.core.arrays import Array
@@ -18,7 +18,6 @@ from hei_store.sharding.part import Part
 from hei_store.sharding.shards import Shards, stop_shards
 from hei_store.storage.catalog import Header
 
-T = TypeVar("T")
 SUFFIX = "/coordinator"  # after the folder, in the actor's name
 
 
@@ -39,7 +38,7 @@ class Coordinator:
                 return self._attempt(work, arguments)
         return self._attempt(work, arguments)
 
-    def _attempt(self, work: Callable[..., T], arguments: tuple[Any, ...]) -> T:
+    def _attempt[T](self, work: Callable[..., T], arguments: tuple[Any, ...]) -> T:
         try:
             return work(self, *arguments)
         except BaseException as error:
@@ -78,7 +77,7 @@ class Coordinator:
         stop_shards(self._folder, but=layout.files)
         folder.sweep(layout)
 
-    def _all(self, shards: Shards, work: Callable[..., T], *arguments: Any) -> list[T]:
+    def _all[T](self, shards: Shards, work: Callable[..., T], *arguments: Any) -> list[T]:
         return shards.write(self._term, work, [arguments] * len(shards))
 
     def open(self, count: int | None, config: HEIConfig | None) -> tuple[Shards, Header]:
@@ -108,10 +107,10 @@ class Coordinator:
 
     # Writing
 
-    def on_all(self, work: Callable[..., T], *arguments: Any) -> list[T]:
+    def on_all[T](self, work: Callable[..., T], *arguments: Any) -> list[T]:
         return self._all(self.shards(), work, *arguments)
 
-    def on_first(self, work: Callable[..., T], *arguments: Any) -> T:
+    def on_first[T](self, work: Callable[..., T], *arguments: Any) -> T:
         shards = self.shards()
         return shards.write(self._term, work, [arguments])[0]
 

@@ -34,10 +34,10 @@ class Layout(NamedTuple):
     origin: str  # random, so that two collections made at one path are never mixed
 
     @classmethod
-    def first(cls) -> "Layout":
+    def first(cls) -> Layout:
         return cls(0, 0, secrets.token_hex(4))
 
-    def successor(self, shards: int) -> "Layout":
+    def successor(self, shards: int) -> Layout:
         return Layout(self.generation + 1, shards, self.origin)
 
     @property

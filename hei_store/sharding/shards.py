@@ -8,7 +8,7 @@ shard spent all of it in the same settled term, so it never sees a row in the mi
 import threading
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import ray
 
@@ -19,7 +19,6 @@ from hei_store.sharding.calls import Actor
 from hei_store.sharding.layout import Layout
 from hei_store.sharding.part import Part
 
-T = TypeVar("T")
 _THREADS = 8  # few, as each keeps its own scratch memory for searching
 
 
@@ -44,7 +43,7 @@ class _Shard:
                 try:
                     self._part.header()
                     return
-                except (StorageError, NotFoundError):  # the file may have been restored
+                except StorageError, NotFoundError:  # the file may have been restored
                     self._part.close()
             try:
                 self._part = Part(self._path, config)
@@ -93,7 +92,7 @@ class Shards:
     actors: list[Actor]
 
     @classmethod
-    def on(cls, nodes: list[str], folder: str, layout: Layout) -> "Shards":
+    def on(cls, nodes: list[str], folder: str, layout: Layout) -> Shards:
         """Find the actors, or start them on these nodes, which they then never leave."""
         actors = [
             calls.named(_Shard, f"{folder}/{file}", max_concurrency=_THREADS, **calls.on_node(node))
@@ -112,7 +111,7 @@ class Shards:
     def settle(self, term: str) -> None:
         self._results(actor.settle.remote(term) for actor in self.actors)
 
-    def write(self, term: str, work: Callable[..., T], each: Iterable[Sequence[Any]]) -> list[T]:
+    def write[T](self, term: str, work: Callable[..., T], each: Iterable[Sequence[Any]]) -> list[T]:
         """Call a method of `Part` with each shard's own arguments. Shards past the last rest."""
         packed = [calls.packed(work, *arguments) for arguments in each]
         pairs = zip(self.actors, packed, strict=False)
@@ -125,7 +124,7 @@ class Shards:
             raise StorageError(f"Rows of {self.folder} moved during a read. Try again.")
         return calls.unpacked([reply for _, reply in replies])
 
-    def maintain(self, work: Callable[..., T], *arguments: Any) -> list[T]:
+    def maintain[T](self, work: Callable[..., T], *arguments: Any) -> list[T]:
         """For work that changes no record, and so needs no term."""
         call = calls.packed(work, *arguments)
         return calls.unpacked(self._results(actor.maintain.remote(call) for actor in self.actors))

@@ -15,13 +15,12 @@ import weakref
 from collections.abc import Callable
 from contextlib import AbstractContextManager, closing, nullcontext, suppress
 from pathlib import Path
-from typing import Any, TypeVar, cast
+from typing import Any, cast
 
 from hei_store.errors import InputError, NotFoundError, StorageError
 from hei_store.storage import forks, schema
 from hei_store.storage.staging import staged
 
-T = TypeVar("T")
 _READ_TIMEOUT_MS = 60_000  # readers wait only for another process's recovery or final checkpoint
 _READ_CACHE_KIB, _WRITE_CACHE_KIB = 2048, 65_536
 _WAL_KEPT = 2**25  # bytes of write-ahead log that stay allocated after a large write
@@ -193,7 +192,7 @@ class Database:
         advice = " Run check(), and restore a backup." if is_corruption(error) else ""
         return StorageError(f"{self.label}: {error}.{advice}")
 
-    def _using(self, work: Callable[[_Connection], T], reading: bool = False) -> T:
+    def _using[T](self, work: Callable[[_Connection], T], reading: bool = False) -> T:
         current, sql = self._current, None
         with forks.this_thread.lock, self._turn:
             try:
@@ -241,7 +240,7 @@ class Database:
         """Whether this thread is in one."""
         return self._current.sql is not None
 
-    def read(self, work: Callable[[sqlite3.Connection], T]) -> T:
+    def read[T](self, work: Callable[[sqlite3.Connection], T]) -> T:
         """Call `work` on the latest commit, or in the transaction that this thread is in."""
         sql = self._current.sql
         return self._using(work, reading=True) if sql is None else work(sql)
@@ -251,7 +250,7 @@ class Database:
         sql.rollback()
         sql.execute("BEGIN")
 
-    def write(self, work: Callable[[sqlite3.Connection], T]) -> T:
+    def write[T](self, work: Callable[[sqlite3.Connection], T]) -> T:
         """Wait for other writers, then call `work`. If this returns, its changes are on disk."""
 
         def transaction(sql: _Connection) -> T:

@@ -21,7 +21,7 @@ class Pool(Protocol):
 
 
 _pools: WeakSet[Pool] = WeakSet()
-_locks: "WeakSet[threading.RLock]" = WeakSet()
+_locks: WeakSet[threading.RLock] = WeakSet()
 _registry = threading.RLock()  # guards `_locks`
 
 

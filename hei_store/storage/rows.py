@@ -8,7 +8,7 @@ from collections.abc import Iterable, Sequence
 from functools import cache
 from itertools import chain, compress, islice, repeat
 from sqlite3 import Connection
-from typing import Any, Literal, TypeAlias, TypeVar
+from typing import Any, Literal
 
 import numpy as np
 
@@ -23,8 +23,7 @@ from hei_store.storage.catalog import Header
 from hei_store.storage.database import widen_cache
 from hei_store.storage.lists import for_each_of
 
-R = TypeVar("R", bound=Record)
-Row: TypeAlias = tuple[Any, ...]  # its number, then `Fields`, then the vector's bytes
+type Row = tuple[Any, ...]  # its number, then `Fields`, then the vector's bytes
 Columns = Literal["id", "source", "metadata", "text", "vector", "text, vector", "whole"]
 WHOLE = f"{', '.join(Fields._fields)}, vector"
 _MANY = 64  # rows: inserted by one statement, and enough to outgrow a connection's usual cache
@@ -40,7 +39,7 @@ def vectors_of(rows: Sequence[Row], dimension: int) -> Array:
     return np.ndarray((len(rows), dimension), "<f4", packed)
 
 
-def decoded(kind: type[R], rows: Sequence[Row], vectors: Iterable[Array]) -> list[R]:
+def decoded[R: Record](kind: type[R], rows: Sequence[Row], vectors: Iterable[Array]) -> list[R]:
     """Whole rows as records, or as hits that are yet to be given their scores."""
     metadatas = metadata.loads_all([row[5] for row in rows])
     return [

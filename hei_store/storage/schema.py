@@ -14,7 +14,7 @@ PAGE_SIZE = 8192
 ARRAY_TABLES = "generations", "codes", "postings", "words", "calibrations", "queries"
 
 
-def _format_1(db: "Database") -> None:
+def _format_1(db: Database) -> None:
     # AUTOINCREMENT, so that a handle on a dropped collection never meets its successor.
     db.execute(
         """CREATE TABLE collections (
@@ -72,7 +72,7 @@ def _format_1(db: "Database") -> None:
 
 
 # A released migration never changes. A new format appends one that upgrades the last.
-MIGRATIONS: list[Callable[["Database"], None]] = [_format_1]
+MIGRATIONS: list[Callable[[Database], None]] = [_format_1]
 
 
 def version_of(sql: sqlite3.Connection, label: str) -> int:

@@ -15,7 +15,7 @@ _LOSSLESS = {"IndexFlat", "IndexHNSWFlat", "IndexIVFFlat", "IndexNSGFlat"}
 
 def from_faiss(
     store: Any, path: PathLike | None = None, collection: str = "default"
-) -> "HEIVectorStore":
+) -> HEIVectorStore:
     """A store with the ids, documents, vectors and embedding model of a LangChain `FAISS` one.
 
     Nothing is embedded again, and all rows are written or none. The metric comes from the index,

@@ -4,7 +4,6 @@ import os
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from itertools import islice
-from typing import TypeAlias, TypeVar
 
 from hei_store.batches import check_records
 from hei_store.collection import Collection
@@ -18,8 +17,7 @@ from hei_store.model import Embedder, Fingerprint
 from hei_store.records import Record
 from hei_store.storage.entries import Entry
 
-T = TypeVar("T")
-PathLike: TypeAlias = str | os.PathLike[str]
+type PathLike = str | os.PathLike[str]
 PAGE = 2000  # records in memory at once
 
 
@@ -46,7 +44,7 @@ class ImportReport:
         return f"Imported {self.rows:,} rows into {self.collection!r}{replaced}."
 
 
-def pages(items: Iterable[T], size: int = PAGE) -> Iterator[list[T]]:
+def pages[T](items: Iterable[T], size: int = PAGE) -> Iterator[list[T]]:
     stream = iter(items)
     while page := list(islice(stream, size)):
         yield page

@@ -109,7 +109,7 @@ def _metadata_of(value: Any) -> dict[str, Any]:
         try:
             json.loads(value)  # the store's own reader would let text after the object pass
             return metadata.loads(value)
-        except (StorageError, ValueError):
+        except StorageError, ValueError:
             raise InputError("The metadata is not a JSON object.") from None
     if not isinstance(value, dict | None):
         raise InputError(f"The metadata must be an object, not {type(value).__name__}.")

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import replace
-from typing import Any, TypeAlias
+from typing import Any
 
 from langchain_core.documents import Document
 
@@ -10,7 +10,7 @@ from hei_store import filters
 from hei_store.adapters.langchain.documents import SOURCE_KEY, document_of
 from hei_store.filters import And, Attribute, Condition, Filter, Not, Or, Predicate
 
-DocumentFilter: TypeAlias = Filter | Mapping[str, Any] | Callable[[Document], bool] | None
+type DocumentFilter = Filter | Mapping[str, Any] | Callable[[Document], bool] | None
 _HAS_SOURCE_KEY = filters.where((SOURCE_KEY,), "$exists", True)
 
 

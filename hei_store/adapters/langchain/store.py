@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any, Self, TypeVar, cast
+from typing import Any, Self, cast
 
 from langchain_core.documents import Document
 from langchain_core.embeddings import Embeddings
@@ -25,7 +25,6 @@ from hei_store.core.config import DEFAULT_RECALL, HEIConfig, Metric
 from hei_store.errors import InputError
 from hei_store.records import listed
 
-Store = TypeVar("Store", bound="HEIVectorStore")
 Ids = Iterable[Any] | None
 Metadatas = Iterable[Mapping[str, Any] | None] | None
 
@@ -264,7 +263,7 @@ def _take_add_options(kwargs: dict[str, Any]) -> dict[str, Any]:
 
 
 @contextmanager
-def _closed_on_error(store: Store) -> Iterator[Store]:
+def _closed_on_error[Store: "HEIVectorStore"](store: Store) -> Iterator[Store]:
     try:
         yield store
     except BaseException:

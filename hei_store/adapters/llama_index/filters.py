@@ -5,7 +5,7 @@ Where that function raises on a row, as when it compares text with a number, the
 
 from collections.abc import Iterable
 from datetime import datetime
-from typing import Any, TypeAlias
+from typing import Any
 
 from llama_index.core.vector_stores.types import (
     FilterCondition,
@@ -20,7 +20,7 @@ from hei_store.errors import InputError
 from hei_store.filters import And, Attribute, Field, Filter, FilterLike, Not, Or, where
 from hei_store.records import names
 
-NodeFilter: TypeAlias = MetadataFilters | MetadataFilter | FilterLike
+type NodeFilter = MetadataFilters | MetadataFilter | FilterLike
 SOURCE_KEY = "ref_doc_id"
 _NOTHING = Or(())
 
@@ -123,5 +123,5 @@ def _bounds(value: Any) -> list[Any]:
     """A `MetadataFilter` cannot hold a date, so ISO text also bounds the dates in metadata."""
     try:
         return [value, datetime.fromisoformat(value)]
-    except (TypeError, ValueError):
+    except TypeError, ValueError:
         return [value]
