@@ -2,21 +2,17 @@
 
 import sqlite3
 from collections.abc import Callable
-from typing import TYPE_CHECKING
 
 from hei_store.errors import StorageError
-
-if TYPE_CHECKING:
-    from sqlite_utils import Database
 
 APPLICATION_ID = int.from_bytes(b"HEIs")
 PAGE_SIZE = 8192
 ARRAY_TABLES = "generations", "codes", "postings", "words", "calibrations", "queries"
 
 
-def _format_1(db: Database) -> None:
+def _format_1(sql: sqlite3.Connection) -> None:
     # AUTOINCREMENT, so that a handle on a dropped collection never meets its successor.
-    db.execute(
+    sql.execute(
         """CREATE TABLE collections (
             id INTEGER PRIMARY KEY AUTOINCREMENT,
             name TEXT NOT NULL UNIQUE,
@@ -36,43 +32,45 @@ def _format_1(db: Database) -> None:
             calibrated_at INTEGER NOT NULL DEFAULT 0
         )"""
     )
-    db.create_table("models", {"collection": int, "fingerprint": str}, pk="collection")
-    records = db.create_table(
-        "records",
-        {"row": int, "collection": int, "id": str, "source": str, "position": int, "owner": str}
-        | {"metadata": str, "text": str, "payload": str, "vector": bytes},
-        pk="row",
-        not_null={"collection", "id", "metadata", "vector"},
+    sql.execute("CREATE TABLE models (collection INTEGER PRIMARY KEY, fingerprint TEXT)")
+    sql.execute(
+        """CREATE TABLE records (
+            row INTEGER PRIMARY KEY,
+            collection INTEGER NOT NULL,
+            id TEXT NOT NULL,
+            source TEXT,
+            position INTEGER,
+            owner TEXT,
+            metadata TEXT NOT NULL,
+            text TEXT,
+            payload TEXT,
+            vector BLOB NOT NULL
+        )"""
     )
-    records.create_index(["collection", "id"], "records_by_id", unique=True)
-    db.execute(
+    sql.execute("CREATE UNIQUE INDEX records_by_id ON records (collection, id)")
+    sql.execute(
         "CREATE INDEX records_by_source ON records (collection, source, position)"
         " WHERE source IS NOT NULL"
     )
-    db.execute(
+    sql.execute(
         "CREATE TABLE tombstones (collection INTEGER, sequence INTEGER, row INTEGER,"
         " PRIMARY KEY (collection, sequence, row)) WITHOUT ROWID"
     )
     for table in ("generations", "codes", "postings", "words", "calibrations", "queries"):
-        key = {"collection": int, "start": int, "stop": int, "name": str, "at": int}
-        db.create_table(table, key | {"size": int, "checksum": int, "data": bytes}, pk=tuple(key))
-    entries = db.create_table(
-        "entries",
-        {
-            "collection": int,
-            "namespace": str,
-            "key": str,
-            "label": str,
-            "stamp": float,
-            "value": str,
-        },
-        pk=("collection", "namespace", "key"),
+        sql.execute(
+            f"CREATE TABLE {table} (collection INTEGER, start INTEGER, stop INTEGER, name TEXT,"
+            " at INTEGER, size INTEGER, checksum INTEGER, data BLOB,"
+            " PRIMARY KEY (collection, start, stop, name, at))"
+        )
+    sql.execute(
+        "CREATE TABLE entries (collection INTEGER, namespace TEXT, key TEXT, label TEXT,"
+        " stamp REAL, value TEXT, PRIMARY KEY (collection, namespace, key))"
     )
-    entries.create_index(["collection", "namespace", "label"], "entries_by_label")
+    sql.execute("CREATE INDEX entries_by_label ON entries (collection, namespace, label)")
 
 
 # A released migration never changes. A new format appends one that upgrades the last.
-MIGRATIONS: list[Callable[[Database], None]] = [_format_1]
+MIGRATIONS: list[Callable[[sqlite3.Connection], None]] = [_format_1]
 
 
 def version_of(sql: sqlite3.Connection, label: str) -> int:
@@ -99,10 +97,7 @@ def file_problems(sql: sqlite3.Connection) -> tuple[str, ...]:
 
 def upgrade(sql: sqlite3.Connection, label: str) -> None:
     """Bring the file to today's format, inside the caller's write transaction."""
-    from sqlite_utils import Database  # slow to import, and most opens need no migration
-
-    db = Database(sql, execute_plugins=False, recursive_triggers=False)
     for migration in MIGRATIONS[version_of(sql, label) :]:
-        migration(db)
+        migration(sql)
     sql.execute(f"PRAGMA application_id = {APPLICATION_ID}")
     sql.execute(f"PRAGMA user_version = {len(MIGRATIONS)}")

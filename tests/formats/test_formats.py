@@ -66,12 +66,17 @@ def test_a_new_file_has_the_marks_and_tables_of_the_stored_one(stored, tmp_path)
         marks = query(path, "SELECT * FROM pragma_application_id, pragma_user_version")
         assert marks == [(0x48454973, TODAY)]
     columns = "SELECT m.name, c.* FROM sqlite_master m LEFT JOIN pragma_table_info(m.name) c"
-    assert set(query(stored, columns)) == set(query(new, columns))
+    indexes = (
+        'SELECT i.name, i."unique", i.partial, c.*'
+        " FROM sqlite_master m, pragma_index_list(m.name) i, pragma_index_xinfo(i.name) c"
+    )
+    for statement in (columns, indexes):
+        assert set(query(stored, statement)) == set(query(new, statement))
 
 
-def add_column(db):
-    db["records"].add_column("language", str)
-    db.execute("UPDATE records SET language = 'en'")
+def add_column(sql):
+    sql.execute("ALTER TABLE records ADD COLUMN language TEXT")
+    sql.execute("UPDATE records SET language = 'en'")
 
 
 def test_a_migration_runs_once_however_many_open_and_then_older_code_refuses(stored):
@@ -89,9 +94,9 @@ def test_a_migration_runs_once_however_many_open_and_then_older_code_refuses(sto
 
 
 def test_a_migration_that_fails_changes_nothing(stored):
-    def fail(db):
-        db.create_table("extra", {"id": int}).insert_all([{"id": 1}])
-        db.execute("SELECT * FROM missing")
+    def fail(sql):
+        sql.execute("CREATE TABLE extra AS SELECT 1 AS id")
+        sql.execute("SELECT * FROM missing")
 
     before = stored.read_bytes()
     migrations = [*schema.MIGRATIONS, add_column, fail]
