@@ -21,7 +21,7 @@ class Contract:
     """Holds one handle's embedder and vectors to what the file records."""
 
     def __init__(self, label: str, config: HEIConfig, embedder: Embedder | None) -> None:
-        self._label, self._config, self._embedder = label, config, embedder
+        self._label, self._config, self.embedder = label, config, embedder
         self._accepted: str | None = None  # the stored fingerprint that the embedder has matched
 
     def for_model(self, embedder: Embedder) -> Contract:
@@ -40,9 +40,9 @@ class Contract:
             )
 
     def check_model(self, header: Header) -> None:
-        if self._embedder is None or header.model in (None, self._accepted):
+        if self.embedder is None or header.model in (None, self._accepted):
             return
-        stored, ours = Fingerprint.loads(str(header.model)), self._embedder.fingerprint
+        stored, ours = Fingerprint.loads(str(header.model)), self.embedder.fingerprint
         difference = stored.difference(ours, norms_matter=self._config.metric != "cosine")
         if difference:
             raise MismatchError(
@@ -62,12 +62,12 @@ class Contract:
 
     def model_to_record(self, dimension: int) -> str | None:
         """The fingerprint to store with vectors of this dimension, if there is one to be had."""
-        if self._embedder is None:
+        if self.embedder is None:
             return None
         if self._accepted:
             return self._accepted
         try:
-            fingerprint = self._embedder.fingerprint
+            fingerprint = self.embedder.fingerprint
         except Exception as error:  # an embedder that knows only its own texts can still be used
             logging.getLogger("hei_store").warning(
                 "%s cannot record its model, which failed on a test text: %r", self._label, error

@@ -2,10 +2,12 @@
 
 import base64
 import json
+import pickle
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple, Self
+from typing import NamedTuple, NoReturn, Self
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -76,3 +78,22 @@ class Embedder:
         if vectors.ndim != 2 or len(vectors) != len(_PROBES) or not np.isfinite(vectors).all():
             raise InputError(f"{self.name} did not give one finite vector for each text.")
         return Fingerprint(self.name, vectors)
+
+    @classmethod
+    def known_by(cls, fingerprint: Fingerprint) -> Self:
+        """A stand-in for an absent model. It passes the same checks, but embeds nothing."""
+        embedder = cls(fingerprint.name, _absent, _absent)
+        vars(embedder)["fingerprint"] = fingerprint
+        return embedder
+
+    def portable(self) -> Embedder:
+        """What another process needs to recognise this model, even if the model cannot go there."""
+        if "fingerprint" not in vars(self):
+            with suppress(pickle.PicklingError, TypeError, AttributeError):
+                pickle.dumps(self)
+                return self
+        return self.known_by(self.fingerprint)
+
+
+def _absent(_: object) -> NoReturn:
+    raise InputError("Only the model's fingerprint is here. Open the collection with the model.")

@@ -5,11 +5,11 @@ import os
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 from hei_store.contract import Contract, asked_for
 from hei_store.core.config import DEFAULT_RECALL, HEIConfig, Metric, recall_target
-from hei_store.errors import DamagedIndexError, NotFoundError, StorageError
+from hei_store.errors import DamagedIndexError, InputError, NotFoundError, StorageError
 from hei_store.indexing.building import Built
 from hei_store.indexing.reader import Reader
 from hei_store.indexing.replica import Replica
@@ -26,6 +26,8 @@ _log = logging.getLogger("hei_store")
 
 
 class Handle:
+    _borrows = False  # whether the store is in memory, and another handle's to close
+
     def __init__(
         self,
         path: str | os.PathLike[str] | None = None,
@@ -87,7 +89,7 @@ class Handle:
 
     def entries(self, namespace: str) -> Entries:
         """A key-value table in the same file, for an adapter's bookkeeping."""
-        return Entries(self._database, self._replica.id, namespace)
+        return Entries(self, self._database, self._replica.id, namespace)
 
     def namespaces(self) -> list[str]:
         """The names under which there are `entries`."""
@@ -140,8 +142,35 @@ class Handle:
 
     def close(self) -> None:
         """Release the file and the memory. Once all handles close, the one file is the store."""
-        self._database.close()
-        self._replica.release()
+        if not self._borrows:
+            self._database.close()
+            self._replica.release()
+
+    def _settings(self) -> dict[str, Any]:
+        """The arguments that open this collection again."""
+        settings = {name: getattr(self, name) for name in ("path", "name", "recall", "read_only")}
+        return settings | {"embedder": self._contract.embedder, "create": False}
+
+    def __getstate__(self) -> dict[str, Any]:
+        if self.path is None:
+            raise InputError("An in-memory store cannot go to another process. Give it a path.")
+        embedder = self._contract.embedder
+        return self._settings() | {"embedder": embedder and embedder.portable()}
+
+    def __setstate__(self, settings: dict[str, Any]) -> None:
+        type(self).__init__(self, **settings)
+
+    def __copy__(self) -> Self:
+        """Another handle on the same records. Closing it leaves this one open."""
+        twin = object.__new__(type(self))
+        if self.path is None:
+            vars(twin).update(vars(self), _borrows=True, _loads=[])
+        else:
+            twin.__setstate__(self._settings())
+        return twin
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        return self.__copy__()
 
     def __enter__(self) -> Self:
         return self

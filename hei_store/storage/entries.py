@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from itertools import islice
+from operator import methodcaller
 from sqlite3 import Connection
 from typing import Any, NamedTuple
 
@@ -30,8 +31,13 @@ def namespaces(sql: Connection, header: catalog.Header) -> list[str]:
 class Entries:
     """A small key-value table. It is emptied when its collection is cleared or dropped."""
 
-    def __init__(self, database: Database, collection: int, namespace: str) -> None:
-        self._database, self._key = database, (collection, checked_text("The namespace", namespace))
+    def __init__(self, collection: Any, database: Database, number: int, namespace: str) -> None:
+        self._collection, self._namespace = collection, checked_text("The namespace", namespace)
+        self._database, self._key = database, (number, self._namespace)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy is the same table of a copy of the collection."""
+        return methodcaller("entries", self._namespace), (self._collection,)
 
     def put(self, entries: Iterable[Entry]) -> None:
         """Add or replace entries, all or none."""

@@ -2,6 +2,7 @@
 
 import os
 from asyncio import to_thread
+from copy import copy
 from typing import Any
 
 from llama_index.core.base.embeddings.base import BaseEmbedding, Embedding
@@ -75,10 +76,23 @@ def embedder_of(model: BaseEmbedding) -> Embedder:
     if not isinstance(model, BaseEmbedding):
         raise InputError(f"embed_model must be a BaseEmbedding, not {type(model).__name__}.")
     name = type(model).__name__ if model.model_name == "unknown" else model.model_name
-    # Beneath the embeddings cache, which could answer with another model's vectors. One text a
-    # call, because `embed_batch_size` may be a service's limit.
-    return Embedder(
-        name,
-        lambda texts: [model._get_text_embeddings([text])[0] for text in texts],
-        model._get_query_embedding,
-    )
+    uncached = _Uncached(model)
+    return Embedder(name, uncached.passages, uncached.query)
+
+
+class _Uncached:
+    """A model beneath its embeddings cache, which could answer with another model's vectors."""
+
+    def __init__(self, model: BaseEmbedding) -> None:
+        self._model = model
+
+    def passages(self, texts: list[str]) -> list[Embedding]:
+        """One text a call, because `embed_batch_size` may be a service's limit."""
+        return [self._model._get_text_embeddings([text])[0] for text in texts]
+
+    def query(self, text: str) -> Embedding:
+        return self._model._get_query_embedding(text)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """LlamaIndex strips what it cannot pickle from the very model that it is given."""
+        return {"_model": copy(self._model)}

@@ -3,6 +3,7 @@
 import os
 from asyncio import to_thread
 from collections.abc import Sequence
+from copy import deepcopy
 from pathlib import Path
 from typing import Any, Self
 
@@ -239,19 +240,17 @@ class HEIVectorStore(BasePydanticVectorStore):
         self.close()
 
     def __getstate__(self) -> dict[str, Any]:
-        """What reopens the file. The inherited method would strip the client from this object."""
-        if self.path is None:
-            raise InputError("An in-memory store cannot go to another process. Give it a path.")
-        return dict(self)
+        """A copy has a handle of its own on the same collection."""
+        return {"client": self.client}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        HEIVectorStore.__init__(self, **state, create=False)
+        HEIVectorStore.__init__(self, state["client"])
+        self._owns_client = True
 
     def __deepcopy__(self, memo: dict[int, Any] | None = None) -> Self:
-        """A view of the same collection, which stays this store's to close."""
-        view = self.__copy__()
-        view._owns_client = False
-        return view
+        twin = self.__copy__()
+        twin._client, twin._owns_client = deepcopy(self.client, memo), True
+        return twin
 
 
 def _refuse(unknown: dict[str, Any]) -> None:
