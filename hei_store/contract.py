@@ -1,11 +1,14 @@
 """What a collection promises of its vectors: one dimension, one configuration, one model."""
 
 import logging
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 
 from hei_store.core.config import HEIConfig, Metric
+from hei_store.embedding.passages import check_made_by
 from hei_store.errors import InputError, MismatchError
 from hei_store.model import Embedder, Fingerprint
+from hei_store.records import Record
 from hei_store.storage.catalog import Header
 
 
@@ -18,14 +21,32 @@ def asked_for(config: HEIConfig | None, metric: Metric | None, otherwise: HEICon
 
 
 class Contract:
-    """Holds one handle's embedder and vectors to what the file records."""
+    """Holds one handle's embedder and vectors to what the file records.
 
-    def __init__(self, label: str, config: HEIConfig, embedder: Embedder | None) -> None:
-        self._label, self._config, self.embedder = label, config, embedder
+    `oldest` gives the first few records, by which a model is judged if none is recorded.
+    """
+
+    def __init__(
+        self,
+        label: str,
+        config: HEIConfig,
+        embedder: Embedder | None,
+        oldest: Callable[[], Iterable[Record]] = tuple,
+    ) -> None:
+        self._label, self._config, self.embedder, self._oldest = label, config, embedder, oldest
         self._accepted: str | None = None  # the stored fingerprint that the embedder has matched
+        self._made_rows = False  # whether it is known to have made rows that have no fingerprint
+        self._unrecordable = False  # whether it has had no fingerprint to give for a write
 
     def for_model(self, embedder: Embedder) -> Contract:
-        return Contract(self._label, self._config, embedder)
+        if embedder == self.embedder:
+            return self
+        return Contract(self._label, self._config, embedder, self._oldest)
+
+    @property
+    def is_settled(self) -> bool:
+        """A recorded model never changes, so there is nothing left to check once it is matched."""
+        return self.embedder is None or self._accepted is not None
 
     def check_config(self, wanted: HEIConfig) -> None:
         if wanted.metric != self._config.metric:
@@ -40,9 +61,14 @@ class Contract:
             )
 
     def check_model(self, header: Header) -> None:
-        if self.embedder is None or header.model in (None, self._accepted):
+        if self.embedder is None or self._accepted:
             return
-        stored, ours = Fingerprint.loads(str(header.model)), self.embedder.fingerprint
+        if header.model is None:
+            if header.live and not self._made_rows and not self.embedder.is_absent:
+                check_made_by(self.embedder, self._oldest())
+            self._made_rows |= bool(header.live) or self._unrecordable
+            return
+        stored, ours = Fingerprint.loads(header.model), self.embedder.fingerprint
         difference = stored.difference(ours, norms_matter=self._config.metric != "cosine")
         if difference:
             raise MismatchError(
@@ -60,17 +86,23 @@ class Contract:
                 f" {what} has {dimension} dimensions."
             )
 
-    def model_to_record(self, dimension: int) -> str | None:
-        """The fingerprint to store with vectors of this dimension, if there is one to be had."""
-        if self.embedder is None:
-            return None
-        if self._accepted:
+    def model_to_record(self, dimension: int, texts: Iterable[str | None] = ("?",)) -> str | None:
+        """The fingerprint to store with vectors of this dimension, if there is one to be had.
+
+        If the model fails, vectors that have been paid for are still written, provided that they
+        have `texts` to judge later models by.
+        """
+        if self.embedder is None or self._accepted:
             return self._accepted
         try:
             fingerprint = self.embedder.fingerprint
-        except Exception as error:  # an embedder that knows only its own texts can still be used
-            logging.getLogger("hei_store").warning(
-                "%s cannot record its model, which failed on a test text: %r", self._label, error
+            if fingerprint.vectors.shape[1] == dimension:
+                return fingerprint.dumps()
+        except Exception as error:
+            if not any(texts):
+                raise
+            logging.getLogger("hei_store").info(
+                "%s has not recorded its model, which failed on a test text: %r", self._label, error
             )
-            return None
-        return fingerprint.dumps() if fingerprint.vectors.shape[1] == dimension else None
+        self._unrecordable = True
+        return None

@@ -13,8 +13,10 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from hei_store.core.arrays import Array
+from hei_store.core.vectors import as_floats
 from hei_store.errors import InputError
 
+BATCH = 256  # texts for each call of a model, and about the most work that an interruption loses
 # The probes are part of the file format. The long one changes subject as it goes, so that a model
 # which truncates it at another length gives another vector.
 _SHORT = "Where do swallows spend the winter?"
@@ -32,9 +34,22 @@ _PROBES = "a short passage", "a long passage", "a short query", "a long query"
 _LEAST_COSINE, _NORM_TOLERANCE = 0.995, 0.02  # wide enough for half precision and API jitter
 
 
+def difference(ours: Array, theirs: Array, norms_matter: bool) -> str | None:
+    """How a second vector for one text differs from the first, if by more than noise."""
+    if ours.shape != theirs.shape:
+        return f"gives {len(theirs)} dimensions"
+    ours, theirs = ours.astype(float), theirs.astype(float)
+    norms = np.linalg.norm(ours), np.linalg.norm(theirs)
+    if not ours @ theirs >= _LEAST_COSINE * norms[0] * norms[1]:
+        return "embeds {} differently"
+    if abs(norms[0] - norms[1]) > _NORM_TOLERANCE * max(norms) and (norms_matter or not min(norms)):
+        return "gives vectors of another length"
+    return None
+
+
 class Fingerprint(NamedTuple):
     name: str
-    vectors: Array  # float32, one row for each of `_PROBES`
+    vectors: Array  # float32, one row for each of `_PROBES`; zeros for a long one that was refused
 
     def dumps(self) -> str:
         packed = base64.b64encode(self.vectors.astype("<f4").tobytes()).decode()
@@ -48,17 +63,10 @@ class Fingerprint(NamedTuple):
 
     def difference(self, other: Fingerprint, norms_matter: bool) -> str | None:
         """How the other model differs from this one, in words; None if it is the same."""
-        if other.vectors.shape != self.vectors.shape:
-            return f"gives {other.vectors.shape[1]} dimensions"
-        pairs = zip(self.vectors.astype(float), other.vectors.astype(float), strict=True)
-        for probe, (ours, theirs) in zip(_PROBES, pairs, strict=True):
-            norms = np.linalg.norm(ours), np.linalg.norm(theirs)
-            if not ours @ theirs >= _LEAST_COSINE * norms[0] * norms[1]:
-                return f"embeds {probe} differently"
-            if abs(norms[0] - norms[1]) > _NORM_TOLERANCE * max(norms) and (
-                norms_matter or not min(norms)
-            ):
-                return "gives vectors of another length"
+        for probe, ours, theirs in zip(_PROBES, self.vectors, other.vectors, strict=True):
+            refused = "long" in probe and not (ours.any() and theirs.any())
+            if not refused and (found := difference(ours, theirs, norms_matter)):
+                return found.format(probe)
         return None
 
 
@@ -69,15 +77,35 @@ class Embedder:
     name: str
     embed_passages: Callable[[list[str]], ArrayLike]
     embed_query: Callable[[str], ArrayLike]
+    batch_size: int = BATCH  # the most texts that a sync or `reembed` gives it in one call
+
+    def passages(self, texts: list[str]) -> Array:
+        """`embed_passages`, as a matrix."""
+        matrix = as_floats(self.embed_passages(texts), "The model's vectors")
+        if matrix.ndim != 2 or len(matrix) != len(texts):
+            raise InputError(f"{self.name} did not give one vector for each text.")
+        return matrix
 
     @cached_property
     def fingerprint(self) -> Fingerprint:
-        probes = [_SHORT, _LONG]
-        embedded = [*np.asarray(self.embed_passages(probes)), *map(self.embed_query, probes)]
-        vectors = np.asarray(embedded, np.float32)
-        if vectors.ndim != 2 or len(vectors) != len(_PROBES) or not np.isfinite(vectors).all():
+        """The model may refuse the long probe, if it does so twice. Any other error is raised."""
+        long: ArrayLike | None
+        try:
+            short, long = self.passages([_SHORT, _LONG])
+        except Exception:  # a limit on a text or on a call, or a passing fault
+            (short,) = self.passages([_SHORT])
+            long = _unless_refused(lambda: self.passages([_LONG])[0], tries=1)
+        query = self.embed_query(_SHORT)
+        long_query = _unless_refused(lambda: self.embed_query(_LONG), tries=2 * (long is not None))
+        rows = [0 * short if row is None else row for row in (short, long, query, long_query)]
+        vectors = as_floats(rows, "The model's vectors")  # type: ignore[arg-type]
+        if vectors.ndim != 2 or not np.isfinite(vectors).all():
             raise InputError(f"{self.name} did not give one finite vector for each text.")
         return Fingerprint(self.name, vectors)
+
+    @property
+    def is_absent(self) -> bool:
+        return self.embed_query is _absent
 
     @classmethod
     def known_by(cls, fingerprint: Fingerprint) -> Self:
@@ -93,6 +121,13 @@ class Embedder:
                 pickle.dumps(self)
                 return self
         return self.known_by(self.fingerprint)
+
+
+def _unless_refused(embed: Callable[[], ArrayLike], tries: int) -> ArrayLike | None:
+    for _ in range(tries):
+        with suppress(Exception):
+            return embed()
+    return None
 
 
 def _absent(_: object) -> NoReturn:

@@ -111,9 +111,9 @@ def test_each_replaces_the_others_rows_by_source(both):
 def test_another_model_of_the_same_dimension_is_refused_by_both(both, path):
     other = Words(model_name="other")
     with pytest.raises(MismatchError, match=r"words.*other"):
-        langchain.HEIVectorStore(AsLangChain(other), path)
+        langchain.HEIVectorStore(AsLangChain(other), path).similarity_search("owls")
     with pytest.raises(MismatchError, match=r"words.*other"):
-        llama_index.HEIVectorStoreIndex(path=path, embed_model=other)
+        llama_index.HEIVectorStoreIndex(path=path, embed_model=other).as_retriever()
 
 
 def test_the_real_model_is_known_in_either_wrapper_but_not_with_another_prompt(path, minilm):
@@ -133,7 +133,9 @@ def test_the_real_model_is_known_in_either_wrapper_but_not_with_another_prompt(p
     assert texts_of(nodes) == texts
     np.testing.assert_allclose([found.score for found in nodes], scores, atol=1e-6)
     with pytest.raises(MismatchError, match="query"):
-        llama_index.HEIVectorStoreIndex(path=path, embed_model=llama_index.LocalEmbedding(prompted))
+        llama_index.HEIVectorStoreIndex(
+            path=path, embed_model=llama_index.LocalEmbedding(prompted)
+        ).as_retriever()
 
 
 @pytest.mark.parametrize("kind", [langchain.HEIVectorStore, llama_index.HEIVectorStore])

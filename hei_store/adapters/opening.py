@@ -46,7 +46,7 @@ def open_collection(
         raise InputError(f"{path!r} is already open. Give its settings when opening it.")
     collection = cast(Collection, path)
     if embedder is not None:
-        collection.use_model(embedder)
+        collection.expect_model(embedder)
     return collection, False
 
 

@@ -1,6 +1,7 @@
 """Finding the collection and the model that a command means."""
 
 import json
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -33,28 +34,42 @@ def model_for(
     device: str | None = None,
 ) -> LocalModel:
     """The model named, or else the one that the collection remembers, with its prompts."""
-    from hei_store.ingest.vectors import check_made_by
     from hei_store.local_model import DEFAULT_MODEL, LocalModel
 
     info = collection.info()
-    is_unknown = info.count > 0 and info.model is None
-    if is_unknown and name is None:
+    if name is None and info.count and info.model is None:
         raise InputError(
             f"Collection {info.name!r} does not record which model made its vectors. Name it with"
+            " --model. A search with --mode keyword needs none."
+        )
+    if name is None and info.model is not None and _is_class_name(info.model):
+        raise InputError(
+            f"Collection {info.name!r} knows its model only by the class {info.model}. Name it with"
             " --model. A search with --mode keyword needs none."
         )
     name = name or info.model or DEFAULT_MODEL
     saved = collection.entries(_PROMPTS).get([info.model or name]).values()
     query, passage = next((json.loads(entry.value) for entry in saved), (None, None))
-    model = LocalModel(
+    return LocalModel(
         name,
         query_prompt=query if query_prompt is None else query_prompt,
         passage_prompt=passage if passage_prompt is None else passage_prompt,
         device=device,
     )
-    if is_unknown:
-        check_made_by(model.embedder, collection.records(page_size=16))
-    return model
+
+
+def _is_class_name(name: str) -> bool:
+    """What an adapter records for a model that has no name. A few models, as LaBSE, look alike."""
+    if not name.isidentifier():
+        return False
+    with suppress(ImportError, ValueError):
+        from huggingface_hub import try_to_load_from_cache
+
+        return not any(
+            isinstance(try_to_load_from_cache(repository, "config.json"), str)
+            for repository in (f"sentence-transformers/{name}", name)
+        )
+    return True
 
 
 def remember_prompts(collection: Collection, model: LocalModel) -> None:

@@ -56,7 +56,8 @@ def search(
                     collection.use_model(chosen.embedder)
                     vector = chosen.embed_query(question)
             except NotFoundError as error:
-                raise NotFoundError(f"{error} (--mode keyword needs no model.)") from error
+                advice = "(--model names another, and --mode keyword needs none.)"
+                raise NotFoundError(f"{error} {advice}") from error
             if explain:
                 plan = asdict(collection.explain(vector, k, spec, recall))
         hits = collection.search(

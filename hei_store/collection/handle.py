@@ -5,10 +5,12 @@ import os
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
+from sqlite3 import Connection
 from typing import Any, Self
 
 from hei_store.contract import Contract, asked_for
 from hei_store.core.config import DEFAULT_RECALL, HEIConfig, Metric, recall_target
+from hei_store.embedding.journal import recover
 from hei_store.errors import DamagedIndexError, InputError, NotFoundError, StorageError
 from hei_store.indexing.building import Built
 from hei_store.indexing.reader import Reader
@@ -16,13 +18,19 @@ from hei_store.indexing.replica import Replica
 from hei_store.indexing.upkeep import Upkeep
 from hei_store.model import Embedder, Fingerprint
 from hei_store.overview import CollectionInfo
-from hei_store.records import checked_text
-from hei_store.storage import catalog
+from hei_store.records import Record, checked_text
+from hei_store.storage import catalog, rows
 from hei_store.storage.catalog import Header
 from hei_store.storage.database import Database
 from hei_store.storage.entries import Entries, namespaces
 
 _log = logging.getLogger("hei_store")
+_SAMPLED = 256  # records among which to look for texts to try a model on
+
+
+def _oldest(sql: Connection, header: Header) -> list[Record]:
+    found = rows.page(sql, "whole", header.first_row, header.next_row, _SAMPLED)
+    return rows.records_of(found, header.dimension)
 
 
 class Handle:
@@ -47,13 +55,14 @@ class Handle:
             header = self._find_or_create(wanted, create)
             self.config = header.parsed_config()
             label = f"Collection {name!r}" + (f" in {self._database.label}" if self.path else "")
-            self._contract = Contract(label, self.config, embedder)
+            self._replica = Replica(self._database, header)
+            oldest = partial(self._replica.view, _oldest)
+            self._contract = Contract(label, self.config, embedder, oldest)
             self._contract.check_config(asked_for(config, metric, self.config))
-            self._contract.check_model(header)
+            recover(self)
         except BaseException:
             self._database.close()
             raise
-        self._replica = Replica(self._database, header)
         self._upkeep = Upkeep(self._replica, self.config)
         self._loads: list[None] = []  # one item for each `bulk` block in progress
 
@@ -81,11 +90,30 @@ class Handle:
     def info(self) -> CollectionInfo:
         return CollectionInfo.of(self._replica.latest_header())
 
+    def _latest_header(self) -> Header:
+        return self._replica.latest_header()
+
+    def check_model(self) -> None:
+        """Raise a `MismatchError` now if the `embedder` is not the collection's model.
+
+        Otherwise that waits for the first write or search with a vector.
+        """
+        if not self._contract.is_settled:
+            self._contract.check_model(self._latest_header())
+
     def use_model(self, embedder: Embedder) -> None:
         """Go on as if opened with this `embedder`. Another model's is a `MismatchError`."""
         contract = self._contract.for_model(embedder)
-        contract.check_model(self._replica.latest_header())
+        if not contract.is_settled:
+            contract.check_model(self._latest_header())
         self._contract = contract
+
+    def expect_model(self, embedder: Embedder) -> None:
+        """`use_model` without calling the model yet, unless it would displace another."""
+        if self._contract.embedder in (None, embedder):
+            self._contract = self._contract.for_model(embedder)
+        else:
+            self.use_model(embedder)
 
     def entries(self, namespace: str) -> Entries:
         """A key-value table in the same file, for an adapter's bookkeeping."""
@@ -143,6 +171,7 @@ class Handle:
     def close(self) -> None:
         """Release the file and the memory. Once all handles close, the one file is the store."""
         if not self._borrows:
+            recover(self)
             self._database.close()
             self._replica.release()
 
@@ -154,8 +183,10 @@ class Handle:
     def __getstate__(self) -> dict[str, Any]:
         if self.path is None:
             raise InputError("An in-memory store cannot go to another process. Give it a path.")
-        embedder = self._contract.embedder
-        return self._settings() | {"embedder": embedder and embedder.portable()}
+        embedder = self._contract.embedder and self._contract.embedder.portable()
+        if embedder and embedder.is_absent and self.fingerprint() is None:
+            self.check_model()  # against the rows, which takes the model itself
+        return self._settings() | {"embedder": embedder}
 
     def __setstate__(self, settings: dict[str, Any]) -> None:
         type(self).__init__(self, **settings)

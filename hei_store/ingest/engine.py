@@ -14,9 +14,10 @@ from typing import NamedTuple
 
 from hei_store.batches import check_records
 from hei_store.collection import Collection
+from hei_store.embedding.passages import own_text, passage_of
 from hei_store.errors import InputError
-from hei_store.ingest.vectors import BATCH, KnownVectors, embed, own_text, passage_of
-from hei_store.model import Embedder
+from hei_store.ingest.vectors import KnownVectors, embedded
+from hei_store.model import BATCH, Embedder
 from hei_store.records import Record
 from hei_store.storage.entries import Entry
 
@@ -148,22 +149,23 @@ class Sync:
         wanted = [passage for passage, record in pairs if not len(record.vector)]
         vectors = known.find(wanted)
         new = list(dict.fromkeys(passage for passage in wanted if passage not in vectors))
-        names = [source.name for source in batch]
+        names, paid = [source.name for source in batch], len(new)
         if self._dry_run:
             for passage in new:
                 known.pretend_written(passage)
         elif names:
-            vectors |= embed(embedder, new)
-            for passage, record in pairs:
-                record.vector = record.vector if len(record.vector) else vectors[passage]
-                known.written(passage, record)
-            self._ledger.delete(names)
-            self._collection.put(records, replacing=names, owner=self._owner)
+            with embedded(self._collection, embedder, new) as (fresh, paid):
+                vectors |= fresh
+                for passage, record in pairs:
+                    record.vector = record.vector if len(record.vector) else vectors[passage]
+                    known.written(passage, record)
+                self._ledger.delete(names)
+                self._collection.put(records, replacing=names, owner=self._owner)
             self._ledger.put(Entry(s.name, _stamp(s, len(chunks))) for s, chunks in batch.items())
         for name in names:
             (self.report.updated if name in self._stored else self.report.added).append(name)
-        self.report.embedded += len(new)
-        self.report.reused += len(records) - len(new)
+        self.report.embedded += paid
+        self.report.reused += len(records) - paid
 
     def _check_ids_are_ours(self, records: list[Record]) -> None:
         for stored in self._collection.get([record.id for record in records]):

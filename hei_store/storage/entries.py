@@ -12,6 +12,7 @@ from hei_store.storage import catalog
 from hei_store.storage.database import Database
 from hei_store.storage.lists import for_each_of
 
+KEPT = "kept vectors"  # the namespace of those that a failed write had paid for
 _WHERE = "WHERE collection = ? AND namespace = ?"
 _SELECT = f"SELECT key, value, label, stamp FROM entries {_WHERE}"
 
@@ -24,8 +25,9 @@ class Entry(NamedTuple):
 
 
 def namespaces(sql: Connection, header: catalog.Header) -> list[str]:
+    """All but `KEPT`, which is no part of what the collection holds."""
     statement = "SELECT DISTINCT namespace FROM entries WHERE collection = ? ORDER BY namespace"
-    return [namespace for (namespace,) in sql.execute(statement, (header.id,))]
+    return [name for (name,) in sql.execute(statement, (header.id,)) if name != KEPT]
 
 
 class Entries:

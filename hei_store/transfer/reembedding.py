@@ -4,10 +4,11 @@ from dataclasses import dataclass, replace
 
 from hei_store.batches import check_records
 from hei_store.collection import Collection
+from hei_store.embedding.passages import passage_of
 from hei_store.errors import InputError, MismatchError
 from hei_store.ingest.engine import OnProgress
-from hei_store.ingest.vectors import BATCH, embed, passage_of
-from hei_store.model import Embedder
+from hei_store.ingest.vectors import embedded
+from hei_store.model import BATCH, Embedder
 from hei_store.records import Record
 from hei_store.transfer.loading import PathLike, pages
 
@@ -46,27 +47,28 @@ def reembed(
             _passage(record)
         _ = embedder.fingerprint  # a model that cannot load should fail before any change
         with _staging(path, old, embedder) as new:
-            embedded = 0
+            paid = 0
             while True:
                 version = old.info().version
                 with new.bulk():
-                    embedded += _catch_up(new, old, embedder, on_progress)
+                    paid += _catch_up(new, old, embedder, on_progress)
                 if new.supersede(name, version):
-                    return ReembedReport(name, embedder.name, new.count(), embedded)
+                    return ReembedReport(name, embedder.name, new.count(), paid)
 
 
 def _staging(path: PathLike, old: Collection, embedder: Embedder) -> Collection:
     name = old.name + STAGING
     try:
-        return Collection(path, name, config=old.config, embedder=embedder)
+        with Collection(path, name, config=old.config, embedder=embedder) as earlier:
+            earlier.check_model()
     except MismatchError:  # left by an abandoned move to some other model
         Collection(path, name).drop()
-        return Collection(path, name, config=old.config, embedder=embedder)
+    return Collection(path, name, config=old.config, embedder=embedder)
 
 
 def _catch_up(new: Collection, old: Collection, embedder: Embedder, tell: OnProgress | None) -> int:
     """Make `new` hold the records of `old`. Return how many texts that took embedding."""
-    seen, embedded, total = set[str](), 0, old.count()
+    seen, paid, total = set[str](), 0, old.count()
     for page in pages(old.records(), BATCH):
         staged = new.get([record.id for record in page])
         done = set(check_records(staged))  # as stored, since in Python 1 == True and NaN != NaN
@@ -76,16 +78,17 @@ def _catch_up(new: Collection, old: Collection, embedder: Embedder, tell: OnProg
         if stale:
             vectors = {_passage(record): record.vector for record in staged}
             passages = [_passage(record) for record in stale]
-            fresh = embed(embedder, [passage for passage in passages if passage not in vectors])
-            vectors |= fresh
-            new.put(replace(r, vector=vectors[p]) for r, p in zip(stale, passages, strict=True))
-            embedded += len(fresh)
+            wanted = [passage for passage in passages if passage not in vectors]
+            with embedded(new, embedder, wanted) as (fresh, count):
+                vectors |= fresh
+                new.put(replace(r, vector=vectors[p]) for r, p in zip(stale, passages, strict=True))
+            paid += count
         seen.update(record.id for record in page)
         if tell:
             tell(len(seen), total)
     if new.count() > len(seen):
         new.delete([record.id for record in new.records() if record.id not in seen])
-    return embedded
+    return paid
 
 
 def _passage(record: Record) -> str:

@@ -68,7 +68,7 @@ def test_an_id_that_belongs_to_another_writer_is_refused(docs, model):
     docs.upsert(["7"], [model.vector("mine")], ["mine"])
     with pytest.raises(InputError, match="'7' belongs to a row that this sync did not add"):
         sync(docs, [Record("7", [], "new", source="a")], model.embedder, name="s")
-    assert [record.text for record in docs.records()] == ["mine"] and not model.seen
+    assert [record.text for record in docs.records()] == ["mine"] and "new" not in model.seen
 
 
 def test_kept_sources_stay_and_rows_deleted_by_hand_come_back(docs, model):

@@ -63,8 +63,8 @@ def test_a_path_in_place_of_the_model_is_refused():
 def test_another_model_of_the_same_dimension_is_refused_naming_both(path):
     HEIVectorStore.from_texts(["one"], Model(model_name="first"), path=path).close()
     with pytest.raises(MismatchError, match=r"first.*second"):
-        HEIVectorStore(Model(model_name="second"), path)
-    HEIVectorStore(Model(model_name="second"), path, check_model=False).close()
+        HEIVectorStore(Model(model_name="second"), path).similarity_search("one")
+    assert HEIVectorStore(Model(model_name="second"), path, check_model=False).search("one", "mmr")
 
 
 def test_a_store_opened_while_empty_refuses_a_model_that_another_recorded(path):

@@ -26,6 +26,7 @@ def reopen(path, model):
         opened.append(
             HEIVectorStoreIndex(path=path, embed_model=model, transformations=[Lines()], **options)
         )
+        opened[0].vector_store.client.check_model()
         model.seen.clear()
         return opened[0]
 

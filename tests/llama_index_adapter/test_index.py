@@ -201,16 +201,26 @@ def test_another_model_is_refused_by_every_way_in(index, path):
     other = Words(model_name="other")
     with HEIVectorStore(path) as store, Collection(path) as collection:
         for attempt in (
-            lambda: HEIVectorStoreIndex(path=path, embed_model=other),
-            lambda: HEIVectorStoreIndex(path=collection, embed_model=other),
+            lambda: HEIVectorStoreIndex(path=path, embed_model=other).as_retriever(),
+            lambda: HEIVectorStoreIndex(path=collection, embed_model=other).insert(library()[0]),
             lambda: HEIVectorStoreIndex.from_documents(library(), path=path, embed_model=other),
-            lambda: HEIVectorStoreIndex.from_vector_store(store, other),
-            lambda: HEIVectorStore(path, embed_model=other),
+            lambda: HEIVectorStoreIndex.from_vector_store(store, other).as_retriever(),
+            lambda: HEIVectorStore(path, embed_model=other).add([node("a", [1.0] * 256)]),
             lambda: index.as_retriever(embed_model=other),
         ):
             with pytest.raises(MismatchError, match=r"words.*other"):
                 attempt()
-    HEIVectorStoreIndex(path=path, embed_model=other, check_model=False).close()
+    assert HEIVectorStoreIndex(path=path, embed_model=other, check_model=False).as_retriever()
+
+
+def test_each_index_on_one_store_is_held_to_its_own_model(index, path, model):
+    with HEIVectorStore(path) as store:
+        wrong = HEIVectorStoreIndex.from_vector_store(store, Words(model_name="other"))
+        right = HEIVectorStoreIndex.from_vector_store(store, model)
+        for attempt in wrong.as_retriever, lambda: wrong.insert_nodes([TextNode(text="new")]):
+            with pytest.raises(MismatchError):
+                attempt()
+            assert texts_of(right.as_retriever().retrieve("owls"))[0] == "owls hunt at night"
 
 
 def test_an_index_saved_from_memory_keeps_its_hashes_and_its_model(model, tmp_path):
@@ -218,7 +228,7 @@ def test_an_index_saved_from_memory_keeps_its_hashes_and_its_model(model, tmp_pa
         index.storage_context.persist(tmp_path)
     with HEIVectorStore.from_persist_dir(tmp_path) as store:
         with pytest.raises(MismatchError):
-            HEIVectorStoreIndex.from_vector_store(store, Words(model_name="other"))
+            HEIVectorStoreIndex.from_vector_store(store, Words(model_name="other")).as_retriever()
         index = HEIVectorStoreIndex.from_vector_store(store, model)
         assert index.refresh_ref_docs(library()) == [False] * 3
 

@@ -31,8 +31,7 @@ def create(path, **options):
 def test_another_model_is_refused_naming_both(path, change, difference):
     create(path)
     with pytest.raises(MismatchError, match=f"from original; this model, other, {difference}"):
-        Collection(path, embedder=embedder("other", **change))
-    assert list(path.parent.iterdir()) == [path]
+        Collection(path, embedder=embedder("other", **change)).check_model()
 
 
 def test_the_same_model_opens_under_another_name_and_normalising_matters_only_to_dot(path):
@@ -40,9 +39,9 @@ def test_the_same_model_opens_under_another_name_and_normalising_matters_only_to
     create(path, name="dot", metric="dot")
     scaled = embedder("wrapped", gain=3)
     with Collection(path, embedder=scaled) as docs:
-        assert docs.info().model == "original"
+        assert docs.search(np.ones(16)) and docs.info().model == "original"
     with pytest.raises(MismatchError, match="another length"):
-        Collection(path, "dot", embedder=scaled)
+        Collection(path, "dot", embedder=scaled).check_model()
 
 
 def test_a_handle_opened_before_the_first_write_is_held_to_that_model(path):

@@ -3,14 +3,16 @@
 import os
 from asyncio import to_thread
 from copy import copy
-from typing import Any
+from dataclasses import dataclass
+from itertools import batched
+from typing import Any, Literal
 
 from llama_index.core.base.embeddings.base import BaseEmbedding, Embedding
 from pydantic import PrivateAttr
 
 from hei_store.errors import InputError
 from hei_store.local_model import DEFAULT_MODEL, LocalModel
-from hei_store.model import Embedder
+from hei_store.model import BATCH, Embedder
 
 _MODEL_OPTIONS = "query_prompt", "passage_prompt", "device"
 
@@ -76,23 +78,29 @@ def embedder_of(model: BaseEmbedding) -> Embedder:
     if not isinstance(model, BaseEmbedding):
         raise InputError(f"embed_model must be a BaseEmbedding, not {type(model).__name__}.")
     name = type(model).__name__ if model.model_name == "unknown" else model.model_name
-    uncached = _Uncached(model)
-    return Embedder(name, uncached.passages, uncached.query)
+    passages, query = _Uncached(model, "passages"), _Uncached(model, "query")
+    return Embedder(name, passages, query, min(BATCH, model.embed_batch_size))
 
 
+@dataclass(frozen=True, eq=False)
 class _Uncached:
     """A model beneath its embeddings cache, which could answer with another model's vectors."""
 
-    def __init__(self, model: BaseEmbedding) -> None:
-        self._model = model
+    model: BaseEmbedding
+    kind: Literal["passages", "query"]
 
-    def passages(self, texts: list[str]) -> list[Embedding]:
-        """One text a call, because `embed_batch_size` may be a service's limit."""
-        return [self._model._get_text_embeddings([text])[0] for text in texts]
+    def __call__(self, given: Any) -> Any:
+        if self.kind == "query":
+            return self.model._get_query_embedding(given)
+        calls = batched(given, self.model.embed_batch_size, strict=False)  # a service's limit
+        return [vector for texts in calls for vector in self.model._get_text_embeddings([*texts])]
 
-    def query(self, text: str) -> Embedding:
-        return self._model._get_query_embedding(text)
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Uncached) and other.model is self.model
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __hash__(self) -> int:
+        return id(self.model)
+
+    def __reduce__(self) -> tuple[Any, ...]:
         """LlamaIndex strips what it cannot pickle from the very model that it is given."""
-        return {"_model": copy(self._model)}
+        return _Uncached, (copy(self.model), self.kind)

@@ -3,7 +3,7 @@
 import os
 from asyncio import to_thread
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import ExitStack
 from hashlib import sha256
 from typing import Any, Self
@@ -30,11 +30,10 @@ from hei_store.adapters.llama_index.retriever import (
 )
 from hei_store.adapters.llama_index.store import HEIVectorStore
 from hei_store.adapters.opening import Location, check_writable
-from hei_store.adapters.vectors import floats_of
 from hei_store.batches import check_records
 from hei_store.core.config import whole_number
+from hei_store.embedding.job import Job
 from hei_store.errors import InputError
-from hei_store.progress import Progress
 from hei_store.records import Record, listed, names
 
 
@@ -42,8 +41,9 @@ class HEIVectorStoreIndex(VectorStoreIndex):
     """Opens the index at `path`, or a new one in memory, and adds any `nodes` to it.
 
     Each write is all or nothing, and a document replaces any earlier one with its id. A file
-    records which model made its vectors, and another is a `MismatchError`. That costs four short
-    embeddings on opening; `check_model=False` skips it. `options` are `HEIVectorStore`'s.
+    records which model made its vectors, and another is a `MismatchError`. That costs four
+    embeddings before the first write or vector search; `check_model=False` skips it. `options` are
+    `HEIVectorStore`'s.
     """
 
     _vector_store: HEIVectorStore
@@ -77,7 +77,8 @@ class HEIVectorStoreIndex(VectorStoreIndex):
                 storage_context = store.storage_context()
             else:
                 self._vector_store = _store_of(storage_context, path, options)
-                self._vet(model)
+                if check_model:
+                    self._vector_store.client.expect_model(embedder_of(model))
             structs = storage_context.index_store.index_structs()
             super().__init__(
                 use_async=use_async,
@@ -142,6 +143,10 @@ class HEIVectorStoreIndex(VectorStoreIndex):
         if self._check_model:
             self._vector_store.client.use_model(embedder_of(model))
 
+    def _check_ready(self) -> None:
+        check_writable(self._vector_store.client)
+        self._vet(self._embed_model)
+
     # Reading
 
     def as_retriever(self, **kwargs: Any) -> BaseRetriever:
@@ -152,12 +157,13 @@ class HEIVectorStoreIndex(VectorStoreIndex):
         options = kwargs["vector_store_kwargs"] = take_store_options(kwargs)
         if kwargs.get("node_ids") is not None and not names("node_ids", kwargs["node_ids"]):
             kwargs["doc_ids"] = []  # to the store, no node ids would mean every node
-        if kwargs.get("embed_model") is not None:
-            self._vet(kwargs["embed_model"])
         kwargs.setdefault("callback_manager", self._callback_manager)
         kwargs.setdefault("object_map", self._object_map)
         kind = MaxSimRetriever if options.get("mode") == "maxsim" else HEIRetriever
-        return kind(self, **kwargs)
+        retriever = kind(self, **kwargs)
+        if retriever._needs_embedding():
+            self._vet(retriever._embed_model)
+        return retriever
 
     @property
     def ref_doc_info(self) -> dict[str, RefDocInfo]:
@@ -174,55 +180,64 @@ class HEIVectorStoreIndex(VectorStoreIndex):
 
     def insert_nodes(self, nodes: Sequence[BaseNode], **insert_kwargs: Any) -> None:
         with self._callback_manager.as_trace("insert_nodes"):
-            self._vector_store.client.put(self._embedded(nodes))
+            self._put(nodes, {})
 
     async def ainsert_nodes(self, nodes: Sequence[BaseNode], **insert_kwargs: Any) -> None:
         with self._callback_manager.as_trace("insert_nodes"):
-            await to_thread(self._vector_store.client.put, await self._aembedded(nodes))
+            await self._aput(nodes, {})
 
-    def _embedded(self, nodes: Sequence[BaseNode]) -> list[Record]:
+    def _put(self, nodes: Sequence[BaseNode], hashes: dict[str, str]) -> None:
+        """Write the nodes, as the only chunks of the documents that have these hashes."""
         if self._use_async:
-            return asyncio_run(self._aembedded(nodes))  # type: ignore[no-any-return]
-        records, waiting = self._checked(nodes)
-        for batch, texts in self._batches(waiting):
-            _set_vectors(batch, self._embed_model.get_text_embedding_batch(texts))
-        return records
+            asyncio_run(self._aput(nodes, hashes))
+            return
+        records, waiting, job = self._checked(nodes)
+        with job:
+            job.run(self._embed_model.get_text_embedding_batch)
+            self._write(records, waiting, job, hashes)
 
-    async def _aembedded(self, nodes: Sequence[BaseNode]) -> list[Record]:
-        records, waiting = await to_thread(self._checked, nodes)
-        for batch, texts in self._batches(waiting):
-            _set_vectors(batch, await self._embed_model.aget_text_embedding_batch(texts))
-        return records
+    async def _aput(self, nodes: Sequence[BaseNode], hashes: dict[str, str]) -> None:
+        model = self._embed_model
+        at_once = max(1, self._insert_batch_size // model.embed_batch_size)
+        if model.num_workers and model.num_workers > 1:
+            at_once = min(at_once, model.num_workers)
+        records, waiting, job = await to_thread(self._checked, nodes)
+        with job:
+            await job.arun(model.aget_text_embedding_batch, at_once)
+            await to_thread(self._write, records, waiting, job, hashes)
 
-    def _checked(
-        self, nodes: Sequence[BaseNode]
-    ) -> tuple[list[Record], list[tuple[Record, BaseNode]]]:
-        """The records to write, and those to embed. A fault shows before the model is paid."""
-        check_writable(self._vector_store.client)
+    def _checked(self, nodes: Sequence[BaseNode]) -> tuple[list[Record], list[Record], Job]:
+        """The records, those that lack a vector, and their job. Faults show before it is paid."""
         nodes = listed("nodes", nodes)
         self._validate_serializable(nodes)
-        records, waiting = [], []
+        records, waiting, texts = [], [], []
         for record, node in zip(records_of(nodes), nodes, strict=True):
             if record.vector.size:
                 records.append(record)
-            elif record.text or node.get_content(MetadataMode.EMBED):  # services refuse empty text
+            elif text := node.get_content(MetadataMode.EMBED):  # services refuse empty text
                 records.append(record)
-                waiting.append((record, node))
+                waiting.append(record)
+                texts.append(text)
         if waiting:
             check_records(records)
-        return records, waiting
+        self._check_ready()
+        size = min(self._insert_batch_size, self._embed_model.embed_batch_size)
+        collection = self._vector_store.client
+        job = Job(collection, texts, size, describe=lambda n: f"The embedding of {waiting[n].id!r}")
+        return records, waiting, job
 
-    def _batches(
-        self, waiting: list[tuple[Record, BaseNode]]
-    ) -> Iterator[tuple[list[Record], list[str]]]:
-        if not waiting:
-            return
-        with Progress("Embedding", len(waiting)) as bar:
-            for start in range(0, len(waiting), self._insert_batch_size):
-                batch = waiting[start : start + self._insert_batch_size]
-                texts = [node.get_content(MetadataMode.EMBED) for _, node in batch]
-                yield [record for record, _ in batch], texts
-                bar.update(len(batch))
+    def _write(
+        self, records: list[Record], waiting: list[Record], job: Job, hashes: dict[str, str]
+    ) -> None:
+        for record, vector in zip(waiting, job.vectors(), strict=True):
+            record.vector = vector
+        collection = self._vector_store.client
+        chunkless = stamp(records, hashes) if hashes else {}
+        collection.put(records, replacing=list(hashes))
+        if hashes:
+            if old := unsplit(collection, hashes.keys() - {record.id for record in records}):
+                collection.delete(old)
+            self._hashes.set_chunkless(chunkless)
 
     # Writing documents
 
@@ -270,25 +285,17 @@ class HEIVectorStoreIndex(VectorStoreIndex):
     def _put_documents(self, documents: Sequence[Document], options: dict[str, Any]) -> None:
         documents = listed("documents", documents)
         if hashes := _hashes_of(documents):
-            check_writable(self._vector_store.client)  # transformations may call models too
+            self._check_ready()  # transformations may call models too
             options = {"show_progress": self._show_progress} | options
             nodes = run_transformations(documents, self._transformations, **options)
-            self._replace(hashes, self._embedded(nodes))
+            self._put(nodes, hashes)
 
     async def _aput_documents(self, documents: Sequence[Document], options: dict[str, Any]) -> None:
         if hashes := _hashes_of(documents):
-            check_writable(self._vector_store.client)  # transformations may call models too
+            await to_thread(self._check_ready)
             options = {"show_progress": self._show_progress} | options
             nodes = await arun_transformations(documents, self._transformations, **options)
-            await to_thread(self._replace, hashes, await self._aembedded(nodes))
-
-    def _replace(self, hashes: dict[str, str], records: list[Record]) -> None:
-        collection = self._vector_store.client
-        chunkless = stamp(records, hashes)
-        collection.put(records, replacing=list(hashes))
-        if old := unsplit(collection, hashes.keys() - {record.id for record in records}):
-            collection.delete(old)
-        self._hashes.set_chunkless(chunkless)
+            await self._aput(nodes, hashes)
 
     # Deleting
 
@@ -331,10 +338,3 @@ def _hashes_of(documents: Sequence[Document]) -> dict[str, str]:
         key, own = document.id_, document.hash
         hashes[key] = sha256((hashes[key] + own).encode()).hexdigest() if key in hashes else own
     return hashes
-
-
-def _set_vectors(records: list[Record], vectors: list[list[float]]) -> None:
-    if len(vectors) != len(records):
-        raise InputError(f"The model gave {len(vectors)} vectors for {len(records)} texts.")
-    for record, vector in zip(records, vectors, strict=True):
-        record.vector = floats_of(vector, f"The embedding of {record.id!r}")

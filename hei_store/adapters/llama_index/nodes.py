@@ -22,7 +22,7 @@ from llama_index.core.schema import (
 )
 
 from hei_store import metadata
-from hei_store.adapters.vectors import floats_of
+from hei_store.embedding.vectors import floats_of
 from hei_store.errors import InputError
 from hei_store.records import Record, listed
 

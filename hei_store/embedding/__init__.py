@@ -1,0 +1,1 @@
+"""Giving texts their vectors: what a model is shown, and never paying it twice."""

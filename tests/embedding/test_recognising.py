@@ -1,0 +1,85 @@
+"""A store tells its model from any other, and calls it only where a vector is involved."""
+
+from contextlib import suppress
+
+import pytest
+from llama_index.core import Document
+
+from hei_store import Collection, HEIVectorStore, InputError, MismatchError
+from hei_store.adapters.llama_index import HEIVectorStoreIndex
+from hei_store.cli.opening import model_for
+from tests.embedding.service import ForLlamaIndex, Service
+from tests.llama_index_adapter.parts import Lines, library
+
+
+def assert_only_admits(path, service):
+    with HEIVectorStore(Service(seed=1), path) as wrong:
+        for attempt in wrong.similarity_search, lambda text: wrong.add_texts([text]):
+            with pytest.raises(MismatchError):
+                attempt("bees")
+    with HEIVectorStore(service, path) as right:
+        right.add_texts(["bees"])
+        assert right.similarity_search("bees", k=1)[0].page_content == "bees"
+
+
+@pytest.mark.parametrize("longest", [10, 100, 2000])
+def test_a_model_with_an_input_limit_is_recognised(path, longest):
+    HEIVectorStore.from_texts(["owls"], Service(longest=longest), path=path).close()
+    assert_only_admits(path, Service(longest=longest))
+    assert_only_admits(path, Service())
+
+
+def test_a_wrapper_with_a_limit_opens_a_store_made_without_one(path):
+    HEIVectorStore.from_texts(["owls"], Service(), path=path).close()
+    assert_only_admits(path, Service(longest=100))
+
+
+@pytest.mark.parametrize("outages", [{2}, {2, 3}, {2, 4}, {3}, {4}, {4, 5}, range(2, 99)])
+def test_an_outage_during_the_probes_loses_no_write_and_admits_no_other_model(path, outages):
+    HEIVectorStore.from_texts(["owls"], Service(outages=outages), path=path).close()
+    assert_only_admits(path, Service())
+    with Collection(path) as docs:
+        assert (docs.count(), docs.info().model) == (2, "Service")
+
+
+@pytest.mark.parametrize("outages", [{1}, {1, 2}, {2}, {3}])
+def test_an_outage_during_the_check_settles_nothing(path, outages):
+    HEIVectorStore.from_texts(["owls"], Service(), path=path).close()
+    with HEIVectorStore(Service(seed=1, outages=outages), path) as wrong:
+        with suppress(ConnectionError, MismatchError):
+            wrong.collection.check_model()
+        with pytest.raises(MismatchError):
+            wrong.add_texts(["bees"])
+
+
+def test_rows_without_a_fingerprint_tell_which_model_made_them(path):
+    options = {"embed_model": ForLlamaIndex(service=Service()), "transformations": [Lines()]}
+    documents = [Document(text="owls", metadata={"kind": "bird"})]
+    HEIVectorStoreIndex.from_documents(documents, path=path, check_model=False, **options).close()
+    assert_only_admits(path, Service())
+
+
+def test_reads_and_deletes_that_need_no_vector_do_not_call_the_model(path):
+    options = {"path": path, "embed_model": ForLlamaIndex(service=Service())}
+    HEIVectorStoreIndex.from_documents(library(), transformations=[Lines()], **options).close()
+    down = Service(quota=0)
+    with Collection(path) as shared:
+        for place in path, shared:
+            with HEIVectorStore(down, place) as store:
+                (found,) = store.search("owls", "keyword")
+                assert store.get_by_ids([found.id]) and store.count() == 6
+                assert store.add_texts([]) == [] and store.delete(["absent"])
+    with HEIVectorStoreIndex(path=path, embed_model=ForLlamaIndex(service=down)) as index:
+        assert index.as_retriever(vector_store_query_mode="text_search").retrieve("owls")
+        assert index.as_retriever(mode="keyword").retrieve("owls")
+        assert index.refresh_ref_docs(library()) == [False] * 3
+        index.delete_ref_doc("birds")
+        assert list(index.ref_doc_info) == ["bread", "parts"]
+    assert down.calls == 0
+
+
+def test_the_command_line_does_not_take_a_class_for_a_model_on_the_hub(path):
+    with HEIVectorStore.from_texts(["owls"], Service(), path=path) as store:
+        with pytest.raises(InputError, match=r"class Service.*--model"):
+            model_for(store.collection, None)
+        assert model_for(store.collection, "some/model").name == "some/model"
