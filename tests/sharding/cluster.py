@@ -58,6 +58,10 @@ def two_nodes():
         # Even with the dashboard and usage reports off, Ray starts an API server that asks three
         # clouds' metadata services where it is, and reports that reporting is off.
         stack.enter_context(patch("ray._private.node.Node.start_api_server"))
+        # Unlike `ray.init`, a `Cluster` leaves an exit hook that holds each node's gRPC client. A
+        # child of `multiprocessing` clears such hooks, and crashes as it destroys a client whose
+        # threads it lacks. The nodes still die with this process.
+        stack.enter_context(patch("ray._private.node.Node._register_shutdown_hooks"))
         nodes = Nodes(Cluster(), root)
         stack.callback(nodes.cluster.shutdown)
         nodes.start("a", include_dashboard=False, no_monitor=True)
