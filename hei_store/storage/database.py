@@ -13,18 +13,18 @@ import threading
 import time
 import weakref
 from collections.abc import Callable
-from contextlib import AbstractContextManager, closing, nullcontext, suppress
+from contextlib import AbstractContextManager, ExitStack, closing, nullcontext, suppress
 from pathlib import Path
 from typing import Any, cast
 
 from hei_store.errors import InputError, NotFoundError, StorageError
-from hei_store.storage import forks, schema
+from hei_store.storage import aliases, forks, log, schema
 from hei_store.storage.staging import staged
 
 _READ_TIMEOUT_MS = 60_000  # readers wait only for another process's recovery or final checkpoint
 _READ_CACHE_KIB, _WRITE_CACHE_KIB = 2048, 65_536
-_WAL_KEPT = 2**25  # bytes of write-ahead log that stay allocated after a large write
 _LONG_WAIT = 30.0  # seconds, after which a writer says what it is waiting for
+_logger = logging.getLogger("hei_store")
 
 
 class _Connection(sqlite3.Connection):
@@ -48,6 +48,11 @@ def _close_all(idle: list[_Connection]) -> None:
     with suppress(IndexError):
         while True:
             idle.pop().close()
+
+
+def _stamp(path: Path) -> tuple[int, int]:
+    status = path.stat()
+    return status.st_size, status.st_mtime_ns
 
 
 def widen_cache(sql: sqlite3.Connection) -> None:
@@ -75,6 +80,9 @@ class Database:
         self.read_only = read_only
         self._closed = False
         self._file: os.stat_result | None = None
+        self._log = self.path and log.Log(self.path)
+        self._second_name: str | None = None
+        self._unvetted = False  # whether to look for `schema.is_erased` at the next write
         self._memory: _Connection | None = None
         self._idle: list[_Connection] = []
         self._turn: AbstractContextManager[Any] = threading.RLock() if in_memory else nullcontext()
@@ -92,6 +100,7 @@ class Database:
         if self.path is not None:
             try:
                 self._file = self._find(self.path, create)
+                self._second_name = aliases.second_name(self.path)
             except (sqlite3.Error, OSError) as error:
                 raise self._storage_error(error) from error
             self.read_only |= not self._is_writable()
@@ -101,9 +110,10 @@ class Database:
         if not self.read_only:
             self._using(self._start_log)
         if version < len(schema.MIGRATIONS):
-            if self.read_only:
+            if self.read_only and not self._second_name:
                 raise StorageError(f"{self.label} has an older format. Open it once for writing.")
             self.write(lambda sql: schema.upgrade(sql, self.label))
+        self._unvetted = version > 0
 
     def _find(self, path: Path, create: bool) -> os.stat_result:
         if path.is_dir():
@@ -123,16 +133,19 @@ class Database:
         self._patiently(sql, "PRAGMA journal_mode = WAL")
 
     def _is_writable(self) -> bool:
-        return self.path is None or all(
-            os.access(p, os.W_OK) for p in (self.path, self.path.parent)
-        )
+        places = (self.path, self.path.parent) if self.path else ()
+        return not self._second_name and all(os.access(place, os.W_OK) for place in places)
 
     def _frozen(self) -> tuple[int, int] | None:
         """The size and time of a file that we may not write to, and that no one else has open."""
-        if self.path is None or self._is_writable() or Path(f"{self.path}-wal").exists():
+        if not (self.path and self._log) or self._is_writable() or self._log.exists():
             return None
-        status = self.path.stat()
-        return status.st_size, status.st_mtime_ns
+        if self._second_name and aliases.is_in_use(self.path):
+            raise StorageError(
+                f"{self.label} is in use under another name, whose latest writes cannot be read"
+                f" here: {self._second_name}"
+            )
+        return _stamp(self.path)
 
     def _connect(self, mode: str) -> _Connection:
         return sqlite3.connect(
@@ -165,9 +178,13 @@ class Database:
             if self._memory is not None:  # an interruption kept it from the pool
                 return self._memory
         else:
-            if sql.frozen is None or sql.frozen == self._frozen():
+            if sql.frozen is None:
                 return sql
-            sql.close()
+            with ExitStack() as stale:
+                stale.callback(sql.close)
+                if sql.frozen == self._frozen():
+                    stale.pop_all()
+                    return sql
         # A write-ahead log cannot be read without creating files beside it, which a read-only
         # disk forbids. Elsewhere even readers connect for writing, so that they tidy up on closing.
         frozen = self._frozen()
@@ -177,9 +194,10 @@ class Database:
         sql.frozen, self._memory = frozen, None if self.path else sql
         try:
             sql.executescript(
-                "PRAGMA synchronous = FULL; PRAGMA fullfsync = ON; PRAGMA secure_delete = OFF;"
+                "PRAGMA synchronous = FULL; PRAGMA fullfsync = ON; PRAGMA secure_delete = ON;"
                 f"PRAGMA trusted_schema = OFF; PRAGMA cache_size = -{_READ_CACHE_KIB};"
-                f"PRAGMA journal_size_limit = {_WAL_KEPT}; PRAGMA query_only = {self.read_only:d}"
+                f"PRAGMA wal_autocheckpoint = 0; PRAGMA journal_size_limit = {log.LIMIT};"
+                f"PRAGMA query_only = {self.read_only:d}"
             )
         except BaseException:
             sql.close()
@@ -200,7 +218,12 @@ class Database:
                 if reading:
                     sql.set_waiting(True)
                     sql.execute("BEGIN")
-                return work(sql)
+                result = work(sql)
+                if sql.frozen and self.path and sql.frozen != _stamp(self.path):
+                    raise StorageError(
+                        f"{self.label} changed during a read that could take no lock. Try again."
+                    )
+                return result
             except sqlite3.Error as error:
                 raise self._storage_error(error) from error
             finally:
@@ -214,26 +237,40 @@ class Database:
                         self.close()
 
     def _patiently(self, sql: _Connection, statement: str) -> None:
-        """Run a statement that needs the write lock, for as long as other writers hold it.
+        """Run a statement that needs the write lock, for as long as other writers hold it."""
 
-        SQLite's own waiting ignores Ctrl-C, and backs off until a busy writer starves the rest.
-        """
-        warn_at = time.monotonic() + _LONG_WAIT
-        sql.set_waiting(False)
-        while True:
+        def attempt() -> bool:
             try:
-                # A checkpoint tells that it was blocked in its result, not by an error.
-                if (sql.execute(statement).fetchone() or (0,))[0] != 1:
-                    return
+                sql.execute(statement).fetchall()
             except sqlite3.OperationalError as error:
                 if error.sqlite_errorcode & 0xFF != sqlite3.SQLITE_BUSY:
                     raise
+                return False
+            return True
+
+        sql.set_waiting(False)
+        self._until(attempt)
+
+    def _until(self, succeeds: Callable[[], bool]) -> None:
+        """SQLite's own waiting ignores Ctrl-C, and backs off until a busy writer starves others."""
+        warn_at = time.monotonic() + _LONG_WAIT
+        while not succeeds():
             if time.monotonic() > warn_at:
                 warn_at = float("inf")
-                logging.getLogger("hei_store").warning(
+                _logger.warning(
                     "Still waiting for another connection to finish with %s.", self.label
                 )
             time.sleep(random.SystemRandom().uniform(0.0005, 0.003))
+
+    def _fold(self, mode: log.Mode) -> log.Outcome:
+        """Try once, without waiting, to fold the log into the file and leave it unused."""
+
+        def fold(sql: _Connection) -> log.Outcome:
+            sql.set_waiting(False)
+            self._using(lambda guard: log.checkpoint(sql, guard, mode), reading=True)
+            return self._using(lambda guard: log.checkpoint(sql, guard, mode), reading=True)
+
+        return self._using(fold)
 
     @property
     def in_transaction(self) -> bool:
@@ -265,23 +302,41 @@ class Database:
                     sql.widened = False
 
         self.check_writable()
-        return self._using(transaction)
+        result = self._using(transaction)
+        if self._unvetted:
+            self._erase_earlier_deletions()
+        if self._log:
+            # The write has committed, so it must not look failed. The next one tries again.
+            with suppress(StorageError, OSError):
+                self._log.trim(self._fold)
+        return result
+
+    def _erase_earlier_deletions(self) -> None:
+        self._unvetted = False
+        try:
+            if not self.read(schema.is_erased):
+                self._rewrite()
+        except StorageError as error:
+            _logger.warning("Text that was deleted earlier is still in the file: %s", error)
 
     def check_writable(self) -> None:
+        if self._second_name:
+            raise StorageError(f"{self.label} is open read-only, because {self._second_name}")
         if self.read_only:
             raise StorageError(f"{self.label} is open read-only.")
         if self.in_transaction:
             raise InputError("A filter or reranker cannot write to the store that is calling it.")
 
+    def _rewrite(self) -> None:
+        self._using(lambda sql: self._patiently(sql, "VACUUM"))
+        self.write(schema.mark_erased)
+
     def vacuum(self) -> None:
         """Rewrite the file without its free space, and empty the log of what was deleted."""
-
-        def rewrite(sql: _Connection) -> None:
-            self._patiently(sql, "VACUUM")
-            self._patiently(sql, "PRAGMA wal_checkpoint(TRUNCATE)")
-
         self.check_writable()
-        self._using(rewrite)
+        self._rewrite()
+        if self._log:
+            self._until(lambda: not self._fold("TRUNCATE").blocked)
 
     def backup(self, path: str | os.PathLike[str]) -> None:
         """Copy the latest commit to a new file, which appears only once it is whole."""
@@ -293,6 +348,8 @@ class Database:
             with staged(target) as partial:
                 with closing(sqlite3.connect(partial)) as duplicate:
                     sql.backup(duplicate)
+                    if not schema.is_erased(duplicate):
+                        duplicate.execute("VACUUM")
                 if self.path:
                     partial.chmod(self.path.stat().st_mode | 0o200)
 

@@ -89,6 +89,17 @@ def version_of(sql: sqlite3.Connection, label: str) -> int:
     return int(version)
 
 
+def is_erased(sql: sqlite3.Connection) -> bool:
+    """Whether the file's free space is blank. The first release left deleted text there."""
+    return bool(sql.execute("SELECT 1 FROM entries WHERE collection = 0").fetchall())
+
+
+def mark_erased(sql: sqlite3.Connection) -> None:
+    sql.execute(
+        "INSERT OR IGNORE INTO entries (collection, namespace, key) VALUES (0, 'file', 'erased')"
+    )
+
+
 def file_problems(sql: sqlite3.Connection) -> tuple[str, ...]:
     """What SQLite's own check finds wrong with the file's pages and indexes."""
     found = sql.execute("PRAGMA integrity_check").fetchall()
@@ -97,7 +108,10 @@ def file_problems(sql: sqlite3.Connection) -> tuple[str, ...]:
 
 def upgrade(sql: sqlite3.Connection, label: str) -> None:
     """Bring the file to today's format, inside the caller's write transaction."""
-    for migration in MIGRATIONS[version_of(sql, label) :]:
+    version = version_of(sql, label)
+    for migration in MIGRATIONS[version:]:
         migration(sql)
+    if not version:
+        mark_erased(sql)
     sql.execute(f"PRAGMA application_id = {APPLICATION_ID}")
     sql.execute(f"PRAGMA user_version = {len(MIGRATIONS)}")
