@@ -103,7 +103,11 @@ class Reading(Handle):
         exact. `Options` describes the other modes, MMR, grouping, windows and reranking.
         """
         request = self._request(vector, k, filter, recall, options)
-        return self._read(lambda reader: pipeline.retrieve(self._vetted(reader, request), request))
+        if request.rerank is None:
+            return self._read(lambda r: pipeline.retrieve(self._vetted(r, request), request))
+        # A reranker is slow, and while a transaction lasts the file's log can only grow.
+        candidates = self._read(lambda r: pipeline.ranked(self._vetted(r, request), request))
+        return pipeline.finish(request, candidates)
 
     def search_many(
         self,

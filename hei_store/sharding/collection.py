@@ -19,7 +19,6 @@ from hei_store.errors import InputError, StorageError
 from hei_store.filters import Attribute, FilterLike
 from hei_store.indexing import words
 from hei_store.indexing.audit import Report
-from hei_store.indexing.reader import hits_of
 from hei_store.records import Hit, Record, names
 from hei_store.retrieval import pipeline, ranking
 from hei_store.retrieval.request import Options, Request
@@ -80,11 +79,8 @@ class ShardedCollection(Client):
             self._contract.check_model(self._header if self._is_pinned() else self._latest_header())
         parts = self._gather(Part.ranked, for_shards(request), self._word_statistics(request))
         merged = ranking.merge([part.rankings for part in parts], request)
-        hits = hits_of(pipeline.choose(request, merged))
         windows = {key: window for part in parts for key, window in part.windows.items()}
-        for hit in hits:
-            hit.window = windows.get(hit.id, ())
-        return hits
+        return pipeline.finish(request, pipeline.Ranked(merged, windows))
 
     def _word_statistics(self, request: Request) -> Statistics | None:
         if request.text is None or request.mode not in ("keyword", "hybrid"):

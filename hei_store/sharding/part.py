@@ -15,9 +15,10 @@ from hei_store.core.arrays import Array
 from hei_store.core.bm25 import Statistics
 from hei_store.core.config import HEIConfig
 from hei_store.filters import And, Attribute, Condition, Filter
-from hei_store.indexing.reader import Found, Reader
+from hei_store.indexing.reader import Found
 from hei_store.records import Record
-from hei_store.retrieval.ranking import Rankings, rank
+from hei_store.retrieval.pipeline import Ranked, ranked
+from hei_store.retrieval.ranking import Rankings
 from hei_store.retrieval.request import Request
 from hei_store.storage import catalog, rows
 from hei_store.storage.catalog import Header
@@ -25,11 +26,6 @@ from hei_store.storage.entries import Entry
 
 _LEAVING = "sharding/leaving"  # ids that a write in progress is putting on another shard
 _PAGE = 8192
-
-
-class Ranked(NamedTuple):
-    rankings: Rankings
-    windows: dict[str, tuple[Record, ...]]  # by id, from the same commit as the rankings
 
 
 class Belongings(NamedTuple):
@@ -86,14 +82,8 @@ class Part(Collection):
         return self._read(lambda reader: reader.word_statistics(keys))
 
     def ranked(self, request: Request, known: Statistics | None) -> Ranked:
-        def answer(reader: Reader) -> Ranked:
-            allowed = self._vetted(reader, request).allowed(request.filter)
-            rankings, reach = rank(reader, request, allowed, known), request.window
-            widened = [*rankings.dense, *rankings.keyword] if reach else []
-            windows = {found.row[1]: reader.window(found, reach, allowed) for found in widened}
-            return Ranked(Rankings(*(list(map(_light, side)) for side in rankings)), windows)
-
-        return self._read(answer)
+        rankings, windows = self._read(lambda r: ranked(self._vetted(r, request), request, known))
+        return Ranked(Rankings(*(list(map(_light, side)) for side in rankings)), windows)
 
     def in_entries(self, namespace: str, work: Callable[..., Any], *arguments: Any) -> Any:
         return work(self.entries(namespace), *arguments)

@@ -1,6 +1,9 @@
+import sqlite3
+from contextlib import closing
+
 import pytest
 
-from hei_store import InputError, NotFoundError
+from hei_store import Collection, InputError, NotFoundError
 from hei_store.local_model import LocalReranker
 from tests.retrieval.small import holding, rows_of
 
@@ -21,6 +24,20 @@ def test_a_reranker_orders_and_scores_the_best_fetch_k():
 def test_a_reranker_must_give_a_number_for_each_passage(scores):
     with pytest.raises(InputError, match="one finite number for each of 2 passages"):
         holding(texts=["a", None]).search([1, 0], text="a", rerank=lambda *_: scores)
+
+
+def test_a_reranker_holds_no_transaction_and_windows_stay_with_their_hits(tmp_path):
+    def rerank(question, passages):
+        docs.replace_source("doc", [*"xyz"], [[1, 0]] * 3, ["new"] * 3)
+        with closing(sqlite3.connect(docs.path, timeout=0)) as sql:
+            blocked, *_ = sql.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchone()
+        assert not blocked
+        return by_length(question, passages)
+
+    with Collection(tmp_path / "docs.hei") as docs:
+        docs.replace_source("doc", [*"abc"], [[1, 0]] * 3, ["old", "oldest", "older"])
+        (hit,) = docs.search([1, 0], 1, text="old", rerank=rerank, window=1)
+        assert (hit.id, hit.passage) == ("b", "old\noldest\nolder")
 
 
 def test_a_real_cross_encoder_lifts_the_answer(minilm):
