@@ -15,12 +15,14 @@ from hei_store.core.snapshot import Allowed
 from hei_store.errors import InputError
 from hei_store.filters import And, Attribute, Condition, Field, Filter, Not, Or, Predicate
 from hei_store.indexing import words
-from hei_store.indexing.columns import Groups, holds
+from hei_store.indexing.columns import Column, Groups, Values, holds
 from hei_store.indexing.planning import plan_among
 from hei_store.indexing.state import PAGE, State
 from hei_store.records import Hit, Record
-from hei_store.storage import rows
+from hei_store.storage import owners, rows
 from hei_store.storage.rows import Row
+
+_DOCUMENT: Field = ()  # the key of the column of documents, which no filter can name
 
 
 class Found(NamedTuple):
@@ -94,8 +96,21 @@ class Reader:
         return pack(mask)
 
     def groups(self, key: Field) -> Groups:
+        """By a field's value. Two owners' sources of one name are two groups."""
         with self.lock:
+            if key is Attribute.SOURCE:
+                return self._documents().groups
             return self.state.column(self.sql, key).groups
+
+    def _documents(self) -> Column:
+        state = self.state
+        column = state.columns.get(_DOCUMENT) or Column(Values(), np.zeros(0, np.int32))
+        if (known := len(column.numbers)) < state.snapshot.size:
+            numbers = np.pad(column.numbers, (0, state.snapshot.size - known))
+            for slots, page in state.pages(self.sql, "source, owner", known):
+                numbers[slots] = column.values.numbers_of([_document(*row[1:]) for row in page])
+            column = state.columns[_DOCUMENT] = Column(column.values, numbers)
+        return column
 
     def fetch(self, slots: Array) -> tuple[list[Row], Array]:
         """The whole rows of ascending slots, and their vectors."""
@@ -151,7 +166,7 @@ class Reader:
         ]
 
     def window(self, found: Found, reach: int, allowed: Allowed) -> tuple[Record, ...]:
-        """A row and its allowed neighbours in its source, in reading order."""
+        """A row and its allowed neighbours in its document, in reading order."""
         state = self.state
         numbers = rows.neighbours(self.sql, state.header, found.row, reach)
         slots = state.layout.slots(np.sort(numbers))
@@ -159,6 +174,10 @@ class Reader:
         by_number = {row[0]: row for row in state.fetch(self.sql, slots)}
         in_order = [by_number[number] for number in numbers if number in by_number]
         return tuple(rows.records_of(in_order, state.header.dimension))
+
+
+def _document(source: str | None, owner: str | None) -> str | None:
+    return None if source is None else owners.first(owner) + owners.SEPARATOR + source
 
 
 def _verdict(answer: object) -> bool:

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from hei_store.batches import check_records
 from hei_store.collection import Collection
@@ -48,7 +48,7 @@ def sync(
     for row, (record, fields) in enumerate(zip(records, check_records(records), strict=True)):
         vector = NO_VECTOR if record.vector is None else as_floats(record.vector, f"Row {row}")
         if record.source is None:
-            raise InputError(f'Row {row} has no source. For a Document, set metadata["source"].')
+            raise InputError(f"Row {row} has no source.")
         if record.text is None and not vector.size:
             raise InputError(f"Row {row} has neither a text nor a vector.")
         chunks.setdefault(record.source, []).append(replace(record, vector=vector))
@@ -63,19 +63,25 @@ def sync_documents(
     documents: Iterable[Document],
     *,
     name: str,
-    keep: Iterable[str] = (),
+    keep: Iterable[Any] = (),
     dry_run: bool = False,
 ) -> SyncReport:
-    """`sync` for LangChain's documents, already split, each with a `metadata["source"]`."""
+    """`sync` for LangChain's documents, already split, each with the store's `source_key`."""
     from hei_store.adapters.langchain import embedder_of, records_of
+    from hei_store.adapters.langchain.documents import source_of
+    from hei_store.adapters.langchain.sources import sources_named
 
     if store.embeddings is None:
         raise InputError("The store needs an embedding model to sync documents.")
-    documents = listed("documents", documents)
-    records = [
-        replace(record, id="") if document.id is None else record
-        for record, document in zip(records_of(documents), documents, strict=True)
-    ]
+    documents, keys = listed("documents", documents), store.source_key
+    records = records_of(documents)
+    for row, (record, document) in enumerate(zip(records, documents, strict=True)):
+        record.id = "" if document.id is None else record.id
+        record.source = source_of(record.metadata, keys)
+        if record.source is None:
+            wanted = " and ".join(f'metadata["{key}"]' for key in keys)
+            raise InputError(f"Row {row} has no source. Set {wanted}.")
+    keep = sources_named(store.collection, keys, "keep", keep)
     embedder = embedder_of(store.embeddings)
     return sync(store.collection, records, embedder, name=name, keep=keep, dry_run=dry_run)
 

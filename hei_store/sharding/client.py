@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from math import inf
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import ray
 
@@ -30,6 +30,8 @@ _RemoteCoordinator = ray.remote(Coordinator)
 class Client(Collection):
     """It has no file of its own. Of `Collection` it keeps the interface and the checks."""
 
+    _detached = False  # whether it was unpickled, and has yet to find its actors
+
     def __init__(
         self,
         path: str | os.PathLike[str] | None = None,
@@ -46,24 +48,43 @@ class Client(Collection):
         self.name, self.recall = _checked_name(name), recall_target(recall)
         count = None if shards is None else whole_number("shards", shards)
         wanted = asked_for(config, metric, HEIConfig())
-        if not ray.is_initialized():
-            raise InputError("A ShardedCollection runs on Ray. Call ray.init() first.")
+        _check_ray()
         self._folder = _running_folder(name) if path is None else folder_of(path, name)
         self._read_only, self._closed, self._loads = read_only, False, []
         self._has_model = embedder is not None
-        self._coordinator = calls.named(
-            _RemoteCoordinator, self._folder + SUFFIX, num_cpus=0, max_task_retries=calls.RETRIES
-        )
-        try:
-            creating = wanted if create and not read_only else None
-            self._shards, self._header = self._ask(Coordinator.open, count, creating)
-        except NotFoundError:
-            ray.kill(self._coordinator)
-            raise
+        self._attach(count, wanted if create and not read_only else None)
         self.config = self._header.parsed_config()
         self._contract = Contract(f"Collection {self._folder}", self.config, embedder)
         self._contract.check_config(asked_for(config, metric, self.config))
         self._contract.check_model(self._header)
+
+    def _attach(self, count: int | None, creating: HEIConfig | None) -> None:
+        self._coordinator = calls.named(
+            _RemoteCoordinator, self._folder + SUFFIX, num_cpus=0, max_task_retries=calls.RETRIES
+        )
+        try:
+            self._shards, self._header = self._call(Coordinator.open, count, creating)
+        except NotFoundError:
+            ray.kill(self._coordinator)
+            raise
+
+    # Copying
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Without the actors: a worker loads its arguments before it can join the cluster."""
+        kept = "name", "recall", "config", "_folder", "_read_only", "_closed", "_has_model"
+        embedder = self._contract.embedder
+        return {n: getattr(self, n) for n in kept} | {"embedder": embedder and embedder.portable()}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        embedder = state.pop("embedder")
+        vars(self).update(state, _loads=[], _detached=True)
+        self._contract = Contract(f"Collection {self._folder}", self.config, embedder)
+
+    def __copy__(self) -> Self:
+        twin = object.__new__(type(self))
+        vars(twin).update(vars(self), _loads=[])
+        return twin
 
     # Reaching the shards
 
@@ -72,9 +93,17 @@ class Client(Collection):
             raise StorageError(f"{self._folder} is closed.")
         if writing and self._read_only:
             raise StorageError(f"{self._folder} is open read-only.")
+        if self._detached:
+            _check_ray()
+            self._attach(None, None)
+            self._contract.check_config(self._header.parsed_config())
+            self._detached = False
 
     def _ask[T](self, work: Callable[..., T], *arguments: Any) -> T:
         self._check_open()
+        return self._call(work, *arguments)
+
+    def _call[T](self, work: Callable[..., T], *arguments: Any) -> T:
         reply = self._coordinator.run.remote(calls.packed(work, *arguments))
         answer: T = calls.results([reply], f"The coordinator of {self._folder}")[0]
         return answer
@@ -105,6 +134,7 @@ class Client(Collection):
             return
         try:
             try:
+                self._check_open()
                 self._shards.maintain(Part.tend)
             except StorageError:
                 self._maintain(Part.tend)
@@ -116,6 +146,7 @@ class Client(Collection):
 
     def _is_pinned(self) -> bool:
         """A dimension and a model never change once they are recorded."""
+        self._check_open()
         header = self._header
         return header.dimension is not None and (header.model is not None or not self._has_model)
 
@@ -207,6 +238,11 @@ class _FirstShardEntries(Entries):
 
     def delete(self, keys: Sequence[str]) -> int:
         return self._write(Entries.delete, names("keys", keys))
+
+
+def _check_ray() -> None:
+    if not ray.is_initialized():
+        raise InputError("A ShardedCollection runs on Ray. Call ray.init() first.")
 
 
 def _checked_name(name: str) -> str:

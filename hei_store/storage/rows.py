@@ -1,7 +1,7 @@
 """The `records` and `tombstones` tables.
 
-A row never changes: replacing a record deletes its row and adds another with a new number. So all
-that a reader must learn to catch up is which rows were added, and which were deleted.
+Only a row's position ever changes: replacing a record deletes its row and adds another with a new
+number. So all that a reader must learn to catch up is which rows were added, and which deleted.
 """
 
 from collections.abc import Iterable, Sequence
@@ -18,17 +18,20 @@ from hei_store.core.arrays import Array
 from hei_store.errors import StorageError
 from hei_store.progress import Progress
 from hei_store.records import Record
-from hei_store.storage import catalog
+from hei_store.storage import catalog, order, owners
 from hei_store.storage.catalog import Header
 from hei_store.storage.database import widen_cache
 from hei_store.storage.lists import for_each_of
 
 type Row = tuple[Any, ...]  # its number, then `Fields`, then the vector's bytes
-Columns = Literal["id", "source", "metadata", "text", "vector", "text, vector", "whole"]
+Columns = Literal[
+    "id", "source", "source, owner", "metadata", "text", "vector", "text, vector", "whole"
+]
 WHOLE = f"{', '.join(Fields._fields)}, vector"
 _MANY = 64  # rows: inserted by one statement, and enough to outgrow a connection's usual cache
 _SHORT = 2**14  # characters; a statement keeps a copy of its last values until it is used again
 _BY_NUMBER = f"SELECT row, {WHOLE} FROM records WHERE row IN ({{}}) ORDER BY row"
+_PLACES = "SELECT row, id, source, position, owner FROM records WHERE collection = ? AND id IN ({})"
 
 
 def vectors_of(rows: Sequence[Row], dimension: int) -> Array:
@@ -115,13 +118,15 @@ def sources(sql: Connection, header: Header, owner: str | None) -> dict[str, int
 
 
 def neighbours(sql: Connection, header: Header, row: Row, reach: int) -> list[int]:
-    """The numbers of a whole row and up to `reach` rows each side in its source, in order."""
-    number, _, source, position, *_ = row
+    """The numbers of a whole row and up to `reach` rows each side in its document, in order."""
+    number, _, source, position, owner, *_ = row
     statement = (
         "SELECT row FROM records WHERE collection = ? AND source = ? AND (position, row) {0} (?, ?)"
-        " ORDER BY position {1}, row {1} LIMIT ?"
+        " AND instr(? || ifnull(owner, '') || ?, ?) ORDER BY position {1}, row {1} LIMIT ?"
     )
-    values = header.id, source, position, number, min(reach, 2**62)
+    bar = owners.SEPARATOR
+    listing = bar, bar, bar + owners.first(owner) + bar
+    values = header.id, source, position, number, *listing, min(reach, 2**62)
     before, after = (
         _numbers(sql, statement.format(*side), *values).tolist()
         for side in (("<", "DESC"), (">", "ASC"))
@@ -151,24 +156,6 @@ def _remove(sql: Connection, header: Header, numbers: Iterable[int]) -> int:
     return len(gone)
 
 
-def _positions(sql: Connection, header: Header, batch: Batch, old: list[Row]) -> list[int | None]:
-    """Give each record with a source but no position its old place there, or else the end."""
-    statement = "SELECT max(position) FROM records WHERE collection = ? AND source = ?"
-    places = {(key, source): position for _, key, source, position in old}
-    positions, ends = list(batch.positions), dict[str, int]()
-    for row, source in enumerate(batch.sources):
-        if source is None or positions[row] is not None:
-            continue
-        if places and (batch.ids[row], source) in places:
-            positions[row] = places[batch.ids[row], source]
-            continue
-        if source not in ends:
-            (last,) = sql.execute(statement, (header.id, source)).fetchone()
-            ends[source] = -1 if last is None else last
-        positions[row] = ends[source] = ends[source] + 1
-    return positions
-
-
 @cache
 def _insertion(given: tuple[bool, ...], rows: int) -> str:
     """With OR FAIL a statement keeps no journal of its own; a failure ends the transaction."""
@@ -182,10 +169,9 @@ def _put(sql: Connection, header: Header, batch: Batch, vectors: Iterable[Array 
     count = len(batch)
     if count > _MANY:
         widen_cache(sql)
-    statement = "SELECT row, id, source, position FROM records WHERE collection = ? AND id IN ({})"
-    old = for_each_of(sql, statement, (header.id,), batch.ids) if header.live else []
-    ids, sources, _, *others = batch.columns
-    columns = ids, sources, _positions(sql, header, batch, old), *others
+    old = for_each_of(sql, _PLACES, (header.id,), batch.ids) if header.live else []
+    ids, sources, _, _, *others = batch.columns
+    columns = ids, sources, *order.place(sql, header.id, batch, old), *others
     replaced = _remove(sql, header, [row[0] for row in old])
     given = tuple([column.count(None) < count for column in columns])  # None is slow to bind
     numbers = range(header.next_row, header.next_row + count)

@@ -1,6 +1,7 @@
 """One file, so that the cluster starts once however the tests are spread over processes."""
 
 import os
+import pickle
 import re
 import shutil
 import signal
@@ -37,6 +38,8 @@ from hei_store.analysis import evaluate
 from hei_store.sharding import calls
 from hei_store.sharding.layout import Folder, home_of
 from hei_store.storage.entries import Entry
+from tests.langchain.models import Model
+from tests.langchain.parts import CLONES, chunks, index_texts, window
 from tests.synthetic import exact_top, recall_of, topical
 
 QUERIES = topical(5, 6, seed=1)
@@ -207,6 +210,50 @@ class TestLangChain(VectorStoreIntegrationTests):
     def vectorstore(self, sharded):
         with HEIVectorStore(self.get_embeddings(), ShardedCollection(name="shared")) as store:
             yield store
+
+
+def test_namespaces_keep_their_own_documents(sharded):
+    store = HEIVectorStore(Model(size=6), sharded)
+    for name in "ns":
+        index_texts(store, name, f"{name}1", "terms", f"{name}2")
+    assert [window(store, text) for text in ("n1", "s2")] == ["n1 terms n2", "s1 terms s2"]
+    assert len(store.similarity_search("any", k=9, group_by="$source")) == 2
+    index_texts(store, "n")
+    assert window(store, "terms") == "s1 terms s2" and store.count() == 3
+
+
+def test_source_key_tells_tenants_apart(sharded):
+    store = HEIVectorStore(Model(size=6), sharded, source_key=("tenant", "source"))
+    for tenant in "nsn":
+        store.add_documents(chunks(f"{tenant}1", f"{tenant}2", tenant=tenant), replace_sources=True)
+    assert window(store, "n2") == "n1 n2"
+    HEIVectorStore(path=sharded).delete(sources=[("n", "faq.md")])
+    assert window(store, "s1") == "s1 s2" and store.count() == 2
+
+
+@pytest.mark.parametrize("clone", CLONES)
+def test_a_copy_is_another_handle_that_closes_alone(sharded, clone):
+    with clone(sharded) as twin:
+        twin.upsert(["a"], ONE, ["owls"])
+    with clone(HEIVectorStore(Model(size=6), sharded)) as store:
+        assert store.similarity_search("owls")[0].id == "a"
+    assert sharded.count() == 1
+    with pytest.raises(StorageError, match="closed"):
+        twin.count()
+
+
+def test_a_pickled_handle_can_be_loaded_before_its_process_joins_the_cluster(sharded, nodes):
+    sharded.upsert(["a"], ONE)
+    program = f"""if True:
+        import pickle, sys, pytest, ray
+        docs = pickle.load(sys.stdin.buffer)
+        with pytest.raises(ValueError, match="ray.init"):
+            docs.count()
+        ray.init({nodes.cluster.address!r}, log_to_driver=False)
+        docs.upsert(["b"], [docs.get(["a"])[0].vector])
+    """
+    subprocess.run([sys.executable, "-c", program], input=pickle.dumps(sharded), check=True)
+    assert sharded.count() == 2
 
 
 def test_llama_index_accepts_it(sharded):

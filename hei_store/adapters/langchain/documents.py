@@ -1,6 +1,10 @@
 """LangChain's documents as records, and back."""
 
+import json
+import os
 from collections.abc import Iterable, Mapping
+from enum import Enum
+from hashlib import blake2b
 from numbers import Real
 from typing import Any
 from uuid import UUID, uuid4
@@ -12,7 +16,9 @@ from hei_store.batches import Batch, check_columns
 from hei_store.errors import InputError
 from hei_store.records import MAX_NAME_CHARACTERS, Record, listed
 
+type Keys = tuple[str, ...]  # the metadata that identifies a document
 SOURCE_KEY = "source"
+DEFAULT: Keys = (SOURCE_KEY,)
 _NO_VECTOR = np.empty(0, np.float32)
 
 
@@ -72,11 +78,43 @@ def name_of(value: Any) -> Any:
     return value if isinstance(value, str) or not isinstance(value, Real | UUID) else str(value)
 
 
-def source_of(metadata: Any) -> str | None:
-    if not isinstance(metadata, (dict, Mapping)) or SOURCE_KEY not in metadata:
+def source_of(values: Any, keys: Keys = DEFAULT) -> str | None:
+    """The value of one key, or a JSON list of the values of several.
+
+    A chunk has no source if it lacks its document's name. That is "source", or if that is not
+    among the keys, all of them.
+    """
+    if not isinstance(values, (dict, Mapping)):
         return None
-    source = name_of(metadata[SOURCE_KEY])
-    return source if isinstance(source, str) and len(source) <= MAX_NAME_CHARACTERS else None
+    if len(keys) == 1:
+        value = values.get(keys[0])
+        name = None if isinstance(value, (list, tuple, dict, set)) else label_of(value)
+        return None if name is None else _fitted(name)
+    parts = [label_of(values.get(key)) for key in keys]
+    if None in ([parts[keys.index(SOURCE_KEY)]] if SOURCE_KEY in keys else parts):
+        return None
+    return _fitted(json.dumps(parts, ensure_ascii=False))
+
+
+def label_of(value: Any) -> str | None:
+    """A value as part of a source, or None if it stands for a missing one."""
+    if type(value) is str or value is None:
+        return value
+    if isinstance(value, Enum):
+        return label_of(value.value)
+    if isinstance(value, os.PathLike):
+        return os.fsdecode(value)
+    text = str(value)
+    return None if text in ("nan", "NaT", "<NA>") else text  # how NumPy and pandas say "missing"
+
+
+def _fitted(name: str) -> str:
+    """A name that the file can hold, and that is still no other's."""
+    if not name.isascii():
+        name = name.encode(errors="backslashreplace").decode()
+    if len(name) <= MAX_NAME_CHARACTERS:
+        return name
+    return name[: MAX_NAME_CHARACTERS - 32] + blake2b(name.encode(), digest_size=16).hexdigest()
 
 
 def _each(what: str, values: Iterable[Any] | None, count: int) -> list[Any]:

@@ -3,39 +3,63 @@
 import time
 from collections.abc import Sequence
 from dataclasses import replace
+from hashlib import blake2b
 from math import inf
 
 from langchain_core.indexing import RecordManager
 from langchain_core.runnables import run_in_executor
 
+from hei_store.adapters.langchain.claims import Listed, awaited
 from hei_store.adapters.langchain.documents import names_of
+from hei_store.adapters.langchain.sources import scope_of
 from hei_store.adapters.langchain.store import HEIVectorStore
+from hei_store.collection import Collection
 from hei_store.errors import InputError
-from hei_store.records import Record
-from hei_store.storage.entries import Entry
+from hei_store.records import Record, checked_text
+from hei_store.storage import owners
+from hei_store.storage.entries import Entries, Entry
 
+_PREFIX, _DEFAULT = "langchain/", "default"  # of the namespaces of entries
 _STORED = "stored"  # the value of a key whose document was in the collection when it was noted
+
+
+class _Run(float):
+    """A time. `index()` hands the one that it began at to each call, so this remembers the run."""
+
+    def __init__(self, _: float) -> None:
+        self.reached: dict[str, int] = {}  # the position of each source's last chunk so far
+        self.scopes: set[tuple[str | None, ...]] = set()  # each group, then a `scope_of` in it
 
 
 class HEIRecordManager(RecordManager):
     """Remembers what `index()` has written to `store`, and is emptied when the store is cleared.
 
-    Each `namespace` cleans up only its own documents. A document that was deleted from the store
+    Each `namespace` has its own documents, and cleans up only those. A chunk that several have
+    indexed is stored once, until the last drops it. A document that was deleted from the store
     directly counts as missing, so the next run puts it back.
     """
 
-    def __init__(self, store: HEIVectorStore, namespace: str = "default") -> None:
+    def __init__(self, store: HEIVectorStore, namespace: str = _DEFAULT) -> None:
         super().__init__(namespace)
-        self._collection = store.collection
-        self._entries = store.collection.entries(f"langchain/{namespace}")
-        self._run: float | None = None  # when the latest run of `index()` started
-        self._reached: dict[str, int] = {}  # the position of each source's last chunk in that run
+        self._store = store
+        self._name = checked_text("The namespace", f"{_PREFIX}{namespace}")
+        digest = blake2b(self._name.encode(), digest_size=6).hexdigest()
+        # The default namespace's documents are also those that plain adds write to.
+        self._owner = "" if namespace == _DEFAULT else f"index:{digest}"
+
+    @property
+    def _collection(self) -> Collection:
+        return self._store.collection
+
+    @property
+    def _entries(self) -> Entries:
+        return self._collection.entries(self._name)
 
     def create_schema(self) -> None:
         """Every store already has the table."""
 
     def get_time(self) -> float:
-        return time.time()
+        return _Run(time.time())
 
     def update(
         self,
@@ -57,42 +81,64 @@ class HEIRecordManager(RecordManager):
             groups = names_of("group_ids", group_ids)
         if len(groups) != len(keys):
             raise InputError(f"There are {len(keys)} keys but {len(groups)} group_ids.")
-        now = self.get_time()
+        now = float(self.get_time())
         if time_at_least is not None and now < time_at_least:
             raise InputError("time_at_least is in the future. If the clock went back, run again.")
         records = self._collection.get(keys)
         if group_ids is not None and time_at_least is not None:
-            self._keep_order(records, time_at_least)
+            run = time_at_least if isinstance(time_at_least, _Run) else _Run(time_at_least)
+            source_key, group_of = self._store.source_key, dict(zip(keys, groups, strict=True))
+            run.scopes.update((group_of[r.id], *scope_of(r.metadata, source_key)) for r in records)
+            changed = self._adopted(records)
+            self._keep_order(records, run, changed)
+            if changed:
+                self._collection.put(changed.values())
         stored = {record.id for record in records}
         self._entries.put(
             Entry(key, _STORED if key in stored else "", group, now)
             for key, group in zip(keys, groups, strict=True)
         )
 
-    def _keep_order(self, records: list[Record], run: float) -> None:
+    def _adopted(self, records: list[Record]) -> dict[str, Record]:
+        """Those of the chunks that did not list this namespace as an owner, and now do."""
+        unowned = [record.id for record in records if record.owner is None and self._owner]
+        defaults = self._collection.entries(_PREFIX + _DEFAULT).get(unowned) if unowned else {}
+        changed = {}
+        for record in records:
+            others = owners.split(record.owner) if record.owner or record.id in defaults else []
+            owner = owners.joined(name for name in (*others, self._owner) if name != owners.EDITED)
+            if owner != record.owner and record.source is not None:
+                changed[record.id] = replace(record, owner=owner)
+        return changed
+
+    def _keep_order(self, records: list[Record], run: _Run, changed: dict[str, Record]) -> None:
         """Move chunks so that each source reads in the order that this run lists it.
 
-        `index()` hands the store only the new chunks of an edited document, so they land at its
-        end. Only this class is shown all of them.
+        `index()` hands the store only the new chunks of an edited document. Only this class is
+        shown all of them.
         """
-        if run != self._run:
-            self._run, self._reached = run, {}
-        moved = []
-        for record in records:
+        whole: dict[str, list[Record]] = {}
+        for listed in records:
+            record = changed.get(listed.id, listed)
             source, position = record.source, record.position
-            if source is not None and position is not None:
-                if source in self._reached and position <= self._reached[source]:
-                    position = self._reached[source] + 1
-                    moved.append(replace(record, position=position))
-                self._reached[source] = position
-        if moved:
-            self._collection.put(moved)
+            if source is None or position is None:
+                continue
+            step = max(0, run.reached.get(source, position - 1) + 1 - position)
+            run.reached[source], moving = position + step, [record] if step else []
+            if step and (record.owner or "") != self._owner:
+                # It is in other documents too, so all that follows it there moves with it.
+                if source not in whole:
+                    whole[source] = list(self._collection.records({"$source": source}))
+                chunks = (changed.get(chunk.id, chunk) for chunk in whole[source])
+                theirs = (chunk for chunk in chunks if (chunk.owner or "") != self._owner)
+                moving = [chunk for chunk in theirs if (chunk.position or 0) >= position]
+            for chunk in moving:
+                changed[chunk.id] = replace(chunk, position=(chunk.position or 0) + step)
 
     def exists(self, keys: Sequence[str]) -> list[bool]:
-        noted = self._entries.get(keys)
-        lost = {key for key, entry in noted.items() if entry.value == _STORED}
-        lost -= {record.id for record in self._collection.get(lost)}
-        return [key in noted and key not in lost for key in keys]
+        noted, stored = self._entries.get(keys), {r.id for r in self._collection.get(keys)}
+        awaited.set((self._owner or None, frozenset(keys) - stored))
+        return [key in noted and (key in stored or noted[key].value != _STORED) for key in keys]
 
     def list_keys(
         self,
@@ -102,16 +148,43 @@ class HEIRecordManager(RecordManager):
         group_ids: Sequence[str] | None = None,
         limit: int | None = None,
     ) -> list[str]:
+        """For a run's clean-up, a group has only the scopes that the run has seen it in.
+
+        So with `source_key=("tenant", "source")`, indexing one tenant's faq.md leaves another's.
+        """
+        source_key = self._store.source_key
+        run = before if isinstance(before, _Run) and before.scopes else None
+        scoped = run is not None and group_ids is not None and len(source_key) > 1
         entries = self._entries.find(
             None if group_ids is None else names_of("group_ids", group_ids),
-            -inf if after is None else after,
-            inf if before is None else before,
-            limit,
+            -inf if after is None else float(after),
+            inf if before is None else float(before),
+            None if scoped else limit,
         )
-        return [entry.key for entry in entries]
+        groups = {entry.key: entry.label for entry in entries}
+        if run is not None and scoped:
+            for record in self._collection.get(list(groups)):
+                if (groups[record.id], *scope_of(record.metadata, source_key)) not in run.scopes:
+                    del groups[record.id]
+        return Listed(list(groups)[:limit], self._held_elsewhere)
+
+    def _held_elsewhere(self, keys: list[str]) -> set[str]:
+        others = (name for name in self._collection.namespaces() if name != self._name)
+        tables = (self._collection.entries(name) for name in others if name.startswith(_PREFIX))
+        return {key for table in tables for key in table.get(list(keys))}
 
     def delete_keys(self, keys: Sequence[str]) -> None:
+        spared = list(keys.spared) if isinstance(keys, Listed) else []
+        if left := [record for record in self._collection.get(spared) if record.owner]:
+            for record in left:
+                record.owner = owners.joined(
+                    n for n in owners.split(record.owner) if n != self._owner
+                )
+            self._collection.put(left)
         self._entries.delete(keys)
+        # Two namespaces that clean up at once may each have spared a chunk for the other.
+        if spared and (orphans := set(spared) - self._held_elsewhere(spared)):
+            self._collection.delete(orphans)
 
     async def acreate_schema(self) -> None:
         self.create_schema()
@@ -131,7 +204,9 @@ class HEIRecordManager(RecordManager):
         )
 
     async def aexists(self, keys: Sequence[str]) -> list[bool]:
-        return await run_in_executor(None, self.exists, keys)
+        found, claim = await run_in_executor(None, lambda: (self.exists(keys), awaited.get()))
+        awaited.set(claim)  # the thread had only a copy of this task's context
+        return found
 
     async def alist_keys(
         self,

@@ -2,6 +2,8 @@
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from copy import copy
+from dataclasses import replace
 from typing import Any, Self, cast
 
 from langchain_core.documents import Document
@@ -9,7 +11,10 @@ from langchain_core.embeddings import Embeddings
 from langchain_core.runnables import run_in_executor
 from numpy.typing import ArrayLike
 
+from hei_store.adapters.langchain.claims import Listed, claimed
 from hei_store.adapters.langchain.documents import (
+    DEFAULT,
+    Keys,
     batch_of,
     batch_of_texts,
     document_of,
@@ -19,6 +24,13 @@ from hei_store.adapters.langchain.embeddings import embedder_of
 from hei_store.adapters.langchain.filters import DocumentFilter, tree_of
 from hei_store.adapters.langchain.load import Load
 from hei_store.adapters.langchain.searchable import Searchable
+from hei_store.adapters.langchain.sources import (
+    SourceKey,
+    agreed_keys,
+    checked_keys,
+    sources_named,
+    sources_of,
+)
 from hei_store.adapters.opening import Location, open_collection, refuse_arguments
 from hei_store.batches import Batch
 from hei_store.core.config import DEFAULT_RECALL, HEIConfig, Metric
@@ -37,6 +49,9 @@ class HEIVectorStore(Searchable):
     search and the methods that take vectors work. The other arguments are `Collection`'s, and
     `store.collection` is that collection. `path` may also be a collection that is already open,
     which then stays its owner's to close.
+
+    `source_key` is the metadata that identifies a document: "source", unless it names another key
+    or several, such as `("tenant", "source")`. The collection records it, and refuses another.
     """
 
     def __init__(
@@ -51,6 +66,7 @@ class HEIVectorStore(Searchable):
         read_only: bool = False,
         create: bool = True,
         check_model: bool = True,
+        source_key: SourceKey = None,
         **unknown: object,
     ) -> None:
         refuse_arguments(unknown, "embedding")
@@ -59,6 +75,7 @@ class HEIVectorStore(Searchable):
                 f"embedding must be a LangChain Embeddings, not {type(embedding).__name__}."
                 ' To name a file, use path="docs.hei".'
             )
+        self._keys = checked_keys(source_key)
         unchecked = embedding is None or path is None or not check_model
         embedder = None if unchecked else embedder_of(cast(Embeddings, embedding))
         opened, self._owns_collection = open_collection(
@@ -72,6 +89,14 @@ class HEIVectorStore(Searchable):
             create=create,
         )
         super().__init__(opened, embedding)
+        with _closed_on_error(self):
+            self._keys = agreed_keys(opened, self._keys)
+
+    @property
+    def source_key(self) -> Keys:
+        """Read each time, since another handle may have recorded it or cleared the collection."""
+        self._keys = agreed_keys(self.collection, self._keys)
+        return self._keys or DEFAULT
 
     # Opening and adding at once
 
@@ -173,7 +198,7 @@ class HEIVectorStore(Searchable):
         if not all(isinstance(pair, (tuple, list)) and len(pair) == 2 for pair in pairs):
             raise InputError("add_embeddings takes pairs, as from zip(texts, vectors).")
         batch = batch_of_texts([text for text, _ in pairs], metadatas, ids)
-        with Load(self.collection, batch, **kwargs) as load:
+        with self._load(batch, kwargs) as load:
             load.take(vector for _, vector in pairs)
             return load.commit()
 
@@ -198,14 +223,19 @@ class HEIVectorStore(Searchable):
         add = self.add_embeddings
         return await run_in_executor(None, add, text_embeddings, metadatas, ids, **kwargs)
 
+    def _load(self, batch: Batch, options: dict[str, Any]) -> Load:
+        if (keys := self.source_key) != DEFAULT:
+            batch = replace(batch, sources=sources_of(batch.metadatas, keys))
+        return Load(self.collection, claimed(batch), **options)
+
     def _add(self, batch: Batch, options: dict[str, Any]) -> list[str]:
-        with Load(self.collection, batch, **options) as load:
+        with self._load(batch, options) as load:
             for texts in load.batches():
                 load.take(self._model.embed_documents(texts))
             return load.commit()
 
     async def _aadd(self, batch: Batch, options: dict[str, Any]) -> list[str]:
-        with await run_in_executor(None, Load, self.collection, batch, **options) as load:
+        with await run_in_executor(None, self._load, batch, options) as load:
             for texts in load.batches():
                 await run_in_executor(None, load.take, await self._model.aembed_documents(texts))
             return await run_in_executor(None, load.commit)
@@ -224,29 +254,47 @@ class HEIVectorStore(Searchable):
         ids: Ids = None,
         *,
         filter: DocumentFilter = None,
-        sources: Iterable[str] | None = None,
+        sources: Iterable[Any] | None = None,
         **unknown: Any,
     ) -> bool:
         """Delete the documents that meet every condition given. With none, raise an `InputError`.
+
+        With several keys in `source_key`, a source is a tuple of their values. A name alone means
+        every document of that name.
 
         Returns True even if nothing matched, since `index()` takes False for a failure.
         """
         for name in unknown:
             raise InputError(f"delete has no argument {name!r}. Use ids, filter or sources.")
-        self.collection.delete(
-            None if ids is None else names_of("ids", ids),
-            filter=tree_of(filter),
-            sources=None if sources is None else names_of("sources", sources),
-        )
+        if isinstance(ids, Listed):
+            ids = ids.doomed()
+        if sources is not None:
+            sources = sources_named(self.collection, self.source_key, "sources", sources)
+        keys = None if ids is None else names_of("ids", ids)
+        self.collection.delete(keys, filter=tree_of(filter), sources=sources)
         return True
 
     def clear(self) -> None:
         """Delete every document, and what any `HEIRecordManager` remembers of them."""
+        keys = self.source_key
         self.collection.clear()
+        agreed_keys(self.collection, keys)
 
     def close(self) -> None:
         if self._owns_collection:
             self.collection.close()
+
+    def __copy__(self) -> Self:
+        """Another handle on the same records, with the same model. Each is closed on its own."""
+        twin = object.__new__(type(self))
+        vars(twin).update(vars(self), collection=copy(self.collection), _owns_collection=True)
+        return twin
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        return copy(self)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self if self._owns_collection else copy(self))
 
     def __enter__(self) -> Self:
         return self

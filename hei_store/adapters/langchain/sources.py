@@ -1,0 +1,110 @@
+"""A store's `source_key`: recording it in the collection, and naming documents by it."""
+
+import json
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+from itertools import batched
+from typing import Any
+
+from hei_store import metadata
+from hei_store.adapters.langchain.documents import DEFAULT, SOURCE_KEY, Keys, label_of, source_of
+from hei_store.collection import Collection
+from hei_store.errors import InputError, MismatchError
+from hei_store.records import Record, checked_text, in_order, listed
+from hei_store.storage.entries import Entry
+
+type SourceKey = str | Sequence[str] | None
+_NAMESPACE, _ENTRY = "sources", "source_key"
+_PAGE = 4096
+
+
+def checked_keys(given: SourceKey) -> Keys | None:
+    if given is None:
+        return None
+    keys = [given] if isinstance(given, str) else in_order("source_key", given)
+    for key in keys:
+        checked_text("Each key of source_key", key)
+    if not keys or len(set(keys)) < len(keys):
+        raise InputError(f"source_key needs one or more different metadata keys, not {given!r}.")
+    return tuple(keys)
+
+
+def scope_of(values: Mapping[str, Any], keys: Keys) -> tuple[str | None, ...]:
+    """What tells apart the documents of one name, such as their tenant."""
+    return tuple(label_of(values.get(key)) for key in keys if key != _name_key(keys))
+
+
+def _name_key(keys: Keys) -> str:
+    return SOURCE_KEY if SOURCE_KEY in keys else keys[-1]
+
+
+def sources_named(collection: Collection, keys: Keys, what: str, given: Iterable[Any]) -> list[str]:
+    """The sources for tuples with a value for each key, or for names in whatever scope."""
+    found, names = [], set()
+    for item in listed(what, given):
+        whole = len(keys) > 1 and isinstance(item, (tuple, list))
+        if not whole:
+            names.add(source := source_of({SOURCE_KEY: item}))
+        elif len(item) == len(keys):
+            source = source_of(dict(zip(keys, item, strict=True)), keys)
+        else:
+            source = None
+        if source is None:
+            raise InputError(f"Each of {what} must be a name, or values for {keys}, not {item!r}.")
+        found.append(source)
+    if names and len(keys) > 1:
+        found += [source for source in collection.sources() if _name_in(source, keys) in names]
+    return found
+
+
+def _name_in(source: str, keys: Keys) -> str:
+    try:
+        parts = json.loads(source) if source.startswith("[") else ()
+    except ValueError:
+        return source
+    return str(parts[keys.index(_name_key(keys))]) if len(parts) == len(keys) else source
+
+
+def agreed_keys(collection: Collection, wanted: Keys | None) -> Keys | None:
+    """The keys that the collection records, which are `wanted` if it recorded none before."""
+    entries = collection.entries(_NAMESPACE)
+    if entry := entries.get([_ENTRY]).get(_ENTRY):
+        recorded = tuple(json.loads(entry.value))
+        if wanted not in (None, recorded):
+            raise MismatchError(
+                f"{collection!r} identifies documents by source_key={recorded}, not {wanted}."
+                " Leave source_key out, or use another collection."
+            )
+        return recorded
+    if wanted is not None and wanted != DEFAULT:
+        _refile(collection, wanted)
+        if not collection.read_only:
+            entries.put([Entry(_ENTRY, json.dumps(wanted))])
+    return wanted
+
+
+def _refile(collection: Collection, keys: Keys) -> None:
+    """Give the chunks that were added without `source_key` the sources that it makes."""
+    moved = (
+        replace(record, source=source)
+        for record in collection.records(page_size=_PAGE)
+        if _is_ours(record) and (source := source_of(record.metadata, keys)) != record.source
+    )
+    with collection.bulk():
+        for page in batched(moved, _PAGE, strict=False):
+            if collection.read_only:
+                raise MismatchError(
+                    f"{collection!r} was written without source_key. Open it once for writing."
+                )
+            collection.put(page)
+
+
+def _is_ours(record: Record) -> bool:
+    """LlamaIndex and a folder's sync find their rows by the sources that they gave them."""
+    theirs = record.payload is not None or (record.owner or "").startswith("folder:")
+    return not theirs and record.source == source_of(record.metadata)
+
+
+def sources_of(metadatas: Sequence[str], keys: Keys) -> list[str | None]:
+    """`source_of` for metadata as it is stored."""
+    return [source_of(values, keys) for values in metadata.loads_all(list(metadatas))]
