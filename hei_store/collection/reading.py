@@ -184,7 +184,10 @@ class Reading(Handle):
         check_names(options)
         query = checked_query(vector, self.config.metric, options)
         target = self.recall if recall is None else recall_target(recall)
-        return Request(query, k, filters.parse(filter), target, **options)
+        request = Request(query, k, filters.parse(filter), target, **options)
+        if query is not None and not self._contract.is_settled:
+            self.check_model()  # which calls the model, so not inside the transaction
+        return request
 
     def _vetted(self, reader: Reader, request: Request) -> Reader:
         if request.vector is not None:

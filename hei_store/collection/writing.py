@@ -85,7 +85,9 @@ class Writing(Handle):
     ) -> None:
         """Write a batch of distinct ids."""
         count, dimension = matrix.shape
-        model = self._contract.model_to_record(dimension) if count else None
+        if count:
+            self.check_model()  # which may call the model, so not while others wait to write
+        model = self._contract.model_to_record(dimension, batch.texts) if count else None
 
         def admit(header: Header) -> None:
             self._contract.check_model(header)

@@ -17,7 +17,7 @@ from hei_store.core.config import DEFAULT_RECALL, HEIConfig, Metric, recall_targ
 from hei_store.errors import InputError, NotFoundError, StorageError
 from hei_store.model import Embedder, Fingerprint
 from hei_store.overview import CollectionInfo
-from hei_store.records import checked_text, names
+from hei_store.records import Record, checked_text, names
 from hei_store.sharding import calls
 from hei_store.sharding.coordinator import SUFFIX, Coordinator
 from hei_store.sharding.part import Part
@@ -51,12 +51,16 @@ class Client(Collection):
         _check_ray()
         self._folder = _running_folder(name) if path is None else folder_of(path, name)
         self._read_only, self._closed, self._loads = read_only, False, []
-        self._has_model = embedder is not None
         self._attach(count, wanted if create and not read_only else None)
         self.config = self._header.parsed_config()
-        self._contract = Contract(f"Collection {self._folder}", self.config, embedder)
+        self._hold_to(embedder)
         self._contract.check_config(asked_for(config, metric, self.config))
-        self._contract.check_model(self._header)
+
+    def _hold_to(self, embedder: Embedder | None) -> None:
+        self._contract = Contract(f"Collection {self._folder}", self.config, embedder, self._oldest)
+
+    def _oldest(self) -> list[Record]:
+        return [record for part in self._gather(Part.oldest) for record in part]
 
     def _attach(self, count: int | None, creating: HEIConfig | None) -> None:
         self._coordinator = calls.named(
@@ -72,18 +76,21 @@ class Client(Collection):
 
     def __getstate__(self) -> dict[str, Any]:
         """Without the actors: a worker loads its arguments before it can join the cluster."""
-        kept = "name", "recall", "config", "_folder", "_read_only", "_closed", "_has_model"
-        embedder = self._contract.embedder
-        return {n: getattr(self, n) for n in kept} | {"embedder": embedder and embedder.portable()}
+        kept = "name", "recall", "config", "_folder", "_read_only", "_closed"
+        embedder = self._contract.embedder and self._contract.embedder.portable()
+        if embedder and embedder.is_absent and self.fingerprint() is None:
+            self.check_model()  # against the rows, which takes the model itself
+        return {name: getattr(self, name) for name in kept} | {"embedder": embedder}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         embedder = state.pop("embedder")
         vars(self).update(state, _loads=[], _detached=True)
-        self._contract = Contract(f"Collection {self._folder}", self.config, embedder)
+        self._hold_to(embedder)
 
     def __copy__(self) -> Self:
         twin = object.__new__(type(self))
         vars(twin).update(vars(self), _loads=[])
+        twin._hold_to(self._contract.embedder)
         return twin
 
     # Reaching the shards
@@ -148,7 +155,7 @@ class Client(Collection):
         """A dimension and a model never change once they are recorded."""
         self._check_open()
         header = self._header
-        return header.dimension is not None and (header.model is not None or not self._has_model)
+        return header.dimension is not None and bool(header.model or not self._contract.embedder)
 
     # The handle
 
@@ -172,14 +179,11 @@ class Client(Collection):
         }
         return replace(parts[0], **totals)
 
-    def use_model(self, embedder: Embedder) -> None:
-        contract = self._contract.for_model(embedder)
-        contract.check_model(self._latest_header())
-        self._contract, self._has_model = contract, True
-
     def _latest_header(self) -> Header:
-        (self._header,) = self._gather(Part.header, first_only=True)
-        return self._header
+        """The first shard's, with the count of all their records."""
+        headers = self._gather(Part.header)
+        self._header = headers[0]
+        return self._header._replace(live=sum(header.live for header in headers))
 
     def entries(self, namespace: str) -> Entries:
         return _FirstShardEntries(self, checked_text("The namespace", namespace))

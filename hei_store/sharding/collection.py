@@ -75,8 +75,6 @@ class ShardedCollection(Client):
                 "A maxsim search needs each document on one shard. Make the documents the"
                 " records' sources, and leave group_by out."
             )
-        if request.vector is not None and self._has_model:
-            self._contract.check_model(self._header if self._is_pinned() else self._latest_header())
         parts = self._gather(Part.ranked, for_shards(request), self._word_statistics(request))
         merged = ranking.merge([part.rankings for part in parts], request)
         windows = {key: window for part in parts for key, window in part.windows.items()}
@@ -126,9 +124,10 @@ class ShardedCollection(Client):
     ) -> None:
         if batch:
             dimension = matrix.shape[1]
+            self.check_model()
             if not self._is_pinned():
                 self.config.check_fits(dimension, 0)
-                model = self._contract.model_to_record(dimension)
+                model = self._contract.model_to_record(dimension, batch.texts)
                 self._header = self._change(Coordinator.pin, dimension, model)
             self._contract.check_model(self._header)
             self._contract.check_dimension(self._header, dimension, "row 0")

@@ -4,6 +4,7 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from itertools import islice
 from pathlib import Path
 from sqlite3 import Connection
 from typing import Any, NamedTuple
@@ -26,6 +27,7 @@ from hei_store.storage.entries import Entry
 
 _LEAVING = "sharding/leaving"  # ids that a write in progress is putting on another shard
 _PAGE = 8192
+_SAMPLED = 64  # records among which to look for texts to try a model on
 
 
 class Belongings(NamedTuple):
@@ -77,6 +79,9 @@ class Part(Collection):
             return rows.ids_of(sql, rows.numbers_where(sql, header, "id", ids))
 
         return self._replica.view(find)
+
+    def oldest(self) -> list[Record]:
+        return list(islice(self.records(page_size=_SAMPLED), _SAMPLED))
 
     def word_statistics(self, keys: Array) -> Statistics:
         return self._read(lambda reader: reader.word_statistics(keys))

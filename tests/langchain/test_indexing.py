@@ -37,6 +37,7 @@ def contents(store):
 async def test_each_cleanup_mode_works_across_a_reopen(model, path, cleanup, awaited):
     async def run(*texts):
         with HEIVectorStore(model, path) as store:
+            store.collection.check_model()
             model.batches.clear()  # of the model check's test texts
             if awaited:
                 manager = HEIRecordManager(store)

@@ -45,10 +45,10 @@ class HEIVectorStore(Searchable):
     """A LangChain vector store in one file, or in memory if there is no `path`.
 
     A file records which model made its vectors, and another is a `MismatchError`. That costs four
-    short embeddings on opening; `check_model=False` skips it. Without an `embedding`, only keyword
-    search and the methods that take vectors work. The other arguments are `Collection`'s, and
-    `store.collection` is that collection. `path` may also be a collection that is already open,
-    which then stays its owner's to close.
+    embeddings at the first add or vector search; `check_model=False` skips it. Without an
+    `embedding`, only keyword search and the methods that take vectors work. The other arguments are
+    `Collection`'s, and `store.collection` is that collection. `path` may also be a collection that
+    is already open, which then stays its owner's to close.
 
     `source_key` is the metadata that identifies a document: "source", unless it names another key
     or several, such as `("tenant", "source")`. The collection records it, and refuses another.
