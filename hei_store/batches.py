@@ -13,6 +13,7 @@ import numpy as np
 
 from hei_store import metadata
 from hei_store.errors import InputError
+from hei_store.plain import mended, without_gaps
 from hei_store.records import MAX_RECORD_CHARACTERS, Record, checked_text, in_order
 
 
@@ -70,7 +71,7 @@ _COLUMNS = attrgetter(*Batch.__dataclass_fields__)
 
 def checked(*columns: Sequence[Any]) -> Batch:
     """Check a column for each of `Fields`, with metadata as dicts. An error names the row."""
-    row, plain, positions = 0, [], []
+    row, plain, positions, texts = 0, [], [], []
     try:
         for key, source, position, owner, values, text, payload in zip(*columns, strict=True):
             checked_text("The id", key)
@@ -79,7 +80,8 @@ def checked(*columns: Sequence[Any]) -> Batch:
             if owner is not None:
                 checked_text("The owner", owner)
             if text is not None:
-                checked_text("The text", text, MAX_RECORD_CHARACTERS)
+                text = _checked_passage(text)
+            texts.append(text)
             if payload is not None:
                 checked_text("The payload", payload, MAX_RECORD_CHARACTERS)
             positions.append(None if position is None else _checked_position(position))
@@ -87,7 +89,7 @@ def checked(*columns: Sequence[Any]) -> Batch:
             row += 1
     except InputError as error:
         raise InputError(f"Row {row}: {error}") from None
-    ids, sources, _, owners, _, texts, payloads = columns
+    ids, sources, _, owners, _, _, payloads = columns
     encoded = metadata.encode_all(plain)
     for row, (values, text, payload) in enumerate(zip(encoded, texts, payloads, strict=True)):
         if (size := len(values) + len(text or "") + len(payload or "")) > MAX_RECORD_CHARACTERS:
@@ -96,6 +98,11 @@ def checked(*columns: Sequence[Any]) -> Batch:
                 f" the limit is {MAX_RECORD_CHARACTERS:,}."
             )
     return Batch(ids, sources, positions, owners, encoded, texts, payloads)
+
+
+def _checked_passage(text: object) -> str:
+    """Its length is checked with the rest of its record's."""
+    return mended(text) if isinstance(text, str) else checked_text("The text", text)
 
 
 def _checked_position(position: object) -> int:
@@ -109,7 +116,7 @@ def check_records(records: Sequence[Record]) -> Batch:
     for record in records:
         if not isinstance(record, Record):
             raise InputError(f"Each record must be a Record, not {type(record).__name__}.")
-    return checked(*(list(map(field, records)) for field in _RECORD_FIELDS))
+    return checked(*(without_gaps(list(map(field, records))) for field in _RECORD_FIELDS))
 
 
 _RECORD_FIELDS = tuple(map(attrgetter, Fields._fields))

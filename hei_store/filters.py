@@ -1,20 +1,22 @@
 """One filter tree, and the dict syntax that builds it. Each framework translates into the tree.
 
 Values compare as they do in Python, so `1` equals `True` and text never equals a number. A missing
-key counts as `None` for everything but "exists". Dates and datetimes compare as instants: a date
-is its midnight, and a time without a zone is UTC.
+key or a NaN counts as `None` for everything but "exists". Dates and datetimes compare as instants:
+a date is its midnight, and a time without a zone is UTC.
 """
 
 import operator
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass
-from datetime import UTC, date, datetime, time
+from datetime import UTC, date, datetime, time, timedelta
+from decimal import Decimal
 from enum import Enum
 from typing import Any, Literal
 
 import numpy as np
 
 from hei_store.errors import InputError
+from hei_store.plain import plain
 from hei_store.records import Record
 
 MAX_DEPTH = 64
@@ -40,6 +42,7 @@ class Condition:
     field: Field
     test: Test
     operand: Any
+    needs_lists: bool = False  # it seeks one list as a whole, so a field without any is an error
 
 
 @dataclass(frozen=True)
@@ -74,6 +77,8 @@ def canonical(value: Any, depth: int = 0) -> Hashable:
         return value  # type: ignore[no-any-return]
     if depth > MAX_DEPTH:
         raise InputError(f"A filter's value nests deeper than {MAX_DEPTH} levels.")
+    if type(value) not in (list, dict, date):
+        value = plain(value)
     if isinstance(value, list | tuple):
         return tuple(canonical(item, depth + 1) for item in value)
     if isinstance(value, Mapping):
@@ -87,16 +92,26 @@ def canonical(value: Any, depth: int = 0) -> Hashable:
     if isinstance(value, date):
         moment = value if isinstance(value, datetime) else datetime.combine(value, time())
         return moment if moment.tzinfo else moment.replace(tzinfo=UTC)
-    if isinstance(value, str | int | float | time):
+    if isinstance(value, Decimal):
+        return _number(value)
+    if isinstance(value, str | int | float | time | timedelta | None):
         return value
     raise InputError(f"A filter cannot compare with a value of type {type(value).__name__}.")
 
 
+def _number(value: Decimal) -> float | Decimal:
+    """Decimal 19.99 equals the float that prints so, though Python holds them apart."""
+    if value.is_nan():
+        return float("nan")
+    is_short = value != value.to_integral() and Decimal(repr(float(value))) == value
+    return float(value) if is_short else value
+
+
 def scale_of(value: Hashable) -> type | None:
     """Which ordering a canonical value belongs to, if any. A range matches only its own."""
-    if isinstance(value, int | float):
+    if isinstance(value, (int, float, Decimal)):
         return float if value == value else None
-    return str if isinstance(value, str) else datetime if isinstance(value, datetime) else None
+    return type(value) if isinstance(value, (str, datetime, timedelta)) else None
 
 
 def value_at(metadata: Any, path: tuple[str, ...]) -> Any:
@@ -127,7 +142,13 @@ def where(field: Field, name: str, operand: Any) -> Filter:
     """The filter for one operator of the dict syntax, such as `where(("year",), "$gte", 2020)`."""
     match name:
         case "$eq" | "$contains":
-            return where(field, "$in" if name == "$eq" else "$any", [operand])
+            wanted = _operands(name, [operand])
+            is_list = any(item and isinstance(item, tuple) for item in wanted)
+            if is_list and isinstance(field, Attribute):
+                raise InputError(
+                    f"{field.value} is never a list. To match any of several, use $in."
+                )
+            return Condition(field, "in" if name == "$eq" else "any", wanted, is_list)
         case "$ne" | "$neq":
             return Not(where(field, "$eq", operand))
         case "$nin":
@@ -146,9 +167,9 @@ def where(field: Field, name: str, operand: Any) -> Filter:
             exists = Condition(field, "exists", None)
             return exists if operand else Not(exists)
         case "$substring" | "$isubstring":
-            if not isinstance(operand, str):
+            if not isinstance(text := plain(operand), str):
                 raise InputError(f"{name} needs text, not {operand!r}.")
-            return Condition(field, name[1:], operand)  # type: ignore[arg-type]
+            return Condition(field, name[1:], text)  # type: ignore[arg-type]
     raise InputError(
         f"Unknown filter operator {name!r}. Use $eq $ne $gt $gte $lt $lte $in $nin $exists"
         " $contains $any $all $substring $isubstring on a key, and $and $or $not around filters."
@@ -156,7 +177,8 @@ def where(field: Field, name: str, operand: Any) -> Filter:
 
 
 def _listed(name: str, values: Any) -> list[Any]:
-    if isinstance(values, str | bytes | Mapping) or not np.iterable(values):
+    is_table = hasattr(type(values), "columns")
+    if isinstance(values, str | bytes | Mapping) or is_table or not np.iterable(values):
         raise InputError(f"{name} needs a list, not {values!r}.")
     return list(values)
 
@@ -174,7 +196,9 @@ def _check_depth(depth: int) -> None:
 def _on_field(field: Field, spec: Any, depth: int) -> Filter:
     _check_depth(depth)
     if not (isinstance(spec, Mapping) and any(str(name).startswith("$") for name in spec)):
-        return where(field, "$eq", spec)
+        value = spec if type(spec) in (str, int) else plain(spec)
+        items = value if isinstance(value, (list, tuple)) else ()
+        return where(field, "$in", [value, *items])  # a list stands for each of its items too
     return And(
         tuple(
             Not(_on_field(field, operand, depth + 1))

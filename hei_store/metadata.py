@@ -2,22 +2,27 @@
 
 import json
 from collections.abc import Callable, Mapping
-from datetime import date, datetime, time
+from datetime import date, datetime, time, timedelta
+from decimal import Decimal
 from typing import Any
 
 import numpy as np
 
 from hei_store.errors import InputError, StorageError
+from hei_store.plain import plain
 
 MAX_DEPTH = 32
 EMPTY = "{}"
 _TAG = "$hei"
 _PLAIN = frozenset({str, float, bool, type(None)})
+_STANDARD = _PLAIN | {int, dict, list, tuple, date, datetime}
 _LARGEST_DECIMAL = 10**600  # Python can be set to refuse longer decimal numbers
 _READERS: dict[str, Callable[..., Any]] = {
     "datetime": lambda text, fold=0: datetime.fromisoformat(text).replace(fold=fold),
     "date": date.fromisoformat,
     "time": lambda text, fold=0: time.fromisoformat(text).replace(fold=fold),
+    "timedelta": timedelta,
+    "decimal": Decimal,
     "tuple": tuple,
     "dict": dict,
     "int": lambda digits: int(digits, 16),
@@ -26,7 +31,8 @@ _READERS: dict[str, Callable[..., Any]] = {
 
 
 def _to_json(value: Any, path: tuple[str, ...], depth: int) -> Any:
-    kind = type(value)
+    if (kind := type(value)) not in _STANDARD:
+        kind = type(value := plain(value))
     if kind in _PLAIN:
         return value
     if kind is int:
@@ -47,9 +53,13 @@ def _to_json(value: Any, path: tuple[str, ...], depth: int) -> Any:
         if isinstance(value, moment) and _reads_back(moment, value.isoformat()):
             fold = [1] if getattr(value, "fold", 0) else []  # the repeated hour as clocks go back
             return {_TAG: [moment.__name__, value.isoformat(), *fold]}
+    if kind is timedelta:
+        return {_TAG: ["timedelta", value.days, value.seconds, value.microseconds]}
+    if isinstance(value, Decimal):
+        return {_TAG: ["decimal", str(value)]}
     if isinstance(value, np.generic) and value.dtype.kind in "biufUM":
-        plain = value.item()
-        stored = plain if isinstance(plain, int | float) and value.dtype.kind != "M" else str(value)
+        item = value.item()
+        stored = item if isinstance(item, int | float) and value.dtype.kind != "M" else str(value)
         return {_TAG: ["numpy", value.dtype.str, stored]}
     raise InputError(
         f"Metadata key {'.'.join(path)!r} holds a value of type {kind.__name__}, which cannot be"
@@ -58,7 +68,7 @@ def _to_json(value: Any, path: tuple[str, ...], depth: int) -> Any:
 
 
 def _reads_back(moment: type[date | time], text: str) -> bool:
-    """Not so for some subclasses' values, such as pandas' `NaT` or nanoseconds."""
+    """Not so for some subclasses' values, such as pandas' years after 9999."""
     try:
         return moment.fromisoformat(text).isoformat() == text
     except ValueError:
@@ -119,5 +129,5 @@ def loads(text: str) -> dict[str, Any]:
         return {}
     try:
         return {**(_decode_tagged if _TAG in text else _decode_plain)(text)[0]}
-    except (ValueError, LookupError, TypeError) as error:
+    except (ArithmeticError, ValueError, LookupError, TypeError) as error:
         raise StorageError("A record's metadata is damaged. Run check() to find it.") from error

@@ -6,6 +6,7 @@ from typing import Any
 
 from hei_store.core.arrays import Array
 from hei_store.errors import InputError
+from hei_store.plain import without_gaps
 
 MAX_RECORD_CHARACTERS = 2**26  # text, metadata and payload together
 MAX_NAME_CHARACTERS = 4096  # an id, a source or a collection's name
@@ -55,12 +56,19 @@ def checked_text(what: str, value: object, limit: int = MAX_NAME_CHARACTERS) -> 
 
 
 def listed[T](name: str, values: Iterable[T]) -> list[T]:
-    """Return `values` as a list. One string is refused, as it would pass for its letters."""
-    if type(values) not in (list, tuple) and (
-        isinstance(values, str | bytes | Mapping) or not isinstance(values, Iterable)
-    ):
-        raise InputError(f"{name} must be a list, not a single {type(values).__name__}.")
-    return list(values)
+    """Return `values` as a list, with None for pandas' gaps.
+
+    One string is refused, as it would pass for its letters, and a table for its columns' names.
+    """
+    if type(values) not in (list, tuple):
+        if isinstance(values, str | bytes | Mapping) or not isinstance(values, Iterable):
+            raise InputError(f"{name} must be a list, not a single {type(values).__name__}.")
+        if hasattr(type(values), "columns"):
+            raise InputError(
+                f"{name} must be a list, not a whole table. Pass one column, or for metadata"
+                ' its rows, as from frame.to_dict("records").'
+            )
+    return without_gaps(list(values))
 
 
 def in_order[T](name: str, values: Iterable[T]) -> list[T]:

@@ -25,6 +25,8 @@ def as_floats(values: ArrayLike, what: str) -> Array:
         return values
     try:
         array = np.asarray(values)
+        if array.dtype == object:  # as is a pandas column with a vector in each cell
+            array = np.asarray(array.tolist())
     except ValueError as error:
         raise InputError(_ragged(values, what)) from error
     if array.dtype.kind not in "fiub":

@@ -9,12 +9,14 @@ from collections import defaultdict
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import chain
+from itertools import chain, compress, count
+from operator import ne
 from typing import Any
 
 import numpy as np
 
 from hei_store.core.arrays import Array, unpack
+from hei_store.errors import InputError
 from hei_store.filters import COMPARISONS, MISSING, Condition, canonical, scale_of, value_at
 
 ABSENT = 0  # the number of `MISSING`
@@ -36,6 +38,7 @@ class Values:
     def __init__(self) -> None:
         self._values: list[Any] = [MISSING]
         self._numbers: dict[Hashable, int] = {MISSING: ABSENT}
+        self._gaps = [ABSENT]  # what counts as None besides None: this, and every NaN
         self._lists_with: defaultdict[Hashable, list[int]] = defaultdict(list)
         self._sorted: dict[type | None, tuple[list[Any], Array, int]] = {}
 
@@ -51,6 +54,7 @@ class Values:
         new = [key for key in dict.fromkeys(keys) if key not in self._numbers]
         first = len(self._values)
         self._values += new
+        self._gaps += compress(count(first), map(ne, new, new, strict=True))
         if keys is not values:
             for number, key in enumerate(new, first):
                 for element in key if isinstance(key, tuple) else ():
@@ -61,11 +65,13 @@ class Values:
     def passing(self, condition: Condition) -> Array | list[int]:
         """The numbers of the values that meet a condition."""
         operand = condition.operand
+        if condition.needs_lists:
+            self._check_for_lists(condition)
         match condition.test:
             case "exists":
                 return np.arange(ABSENT + 1, len(self))
             case "in":
-                return [*self._equal_to(operand), *([ABSENT] if None in operand else [])]
+                return [*self._equal_to(operand), *(self._gaps if None in operand else [])]
             case "any":  # a single value counts as a list of one
                 single = (item for item in operand if item is not None and type(item) is not tuple)
                 holding = (self._lists_with.get(item, ()) for item in operand)
@@ -76,6 +82,21 @@ class Values:
                 folded = operand.casefold()
                 return [n for n, text in self._texts() if folded in text.casefold()]
         return self._in_range(condition.test, operand)
+
+    def _check_for_lists(self, condition: Condition) -> None:
+        """A list that nothing here could equal was meant as a choice of values."""
+        nested = condition.test == "any"
+        if nested:
+            has_lists = tuple in map(type, list(self._lists_with))
+        else:
+            has_lists = bool(self._lists_with) or () in self._numbers
+        if not has_lists and (self._lists_with or any(map(scale_of, self._values))):
+            key = ".".join(condition.field) if isinstance(condition.field, tuple) else "$source"
+            raise InputError(
+                f"The filter seeks a whole list {'inside' if nested else 'under'} {key!r}, where"
+                " no record has one. To test several values, use $in, $nin, $any or $all"
+                " (in LlamaIndex IN, NIN, ANY or ALL)."
+            )
 
     def _equal_to(self, items: Iterable[Hashable]) -> list[int]:
         return [self._numbers[item] for item in items if item in self._numbers]

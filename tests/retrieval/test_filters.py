@@ -187,6 +187,8 @@ def passes(metadata, spec):
         for part in key.split("."):
             value = value.get(part, ABSENT) if isinstance(value, dict) else ABSENT
         tests = wanted if isinstance(wanted, dict) else {"$eq": wanted}
+        if isinstance(wanted, list):
+            tests = {"$in": [wanted, *wanted]}
         return all(meets(value, name, operand) for name, operand in tests.items())
 
     return all(entry(key, wanted) for key, wanted in spec.items())
@@ -221,6 +223,8 @@ def mixed():
 
     def value():
         drawn = [SCALARS[i] for i in rng.integers(len(SCALARS), size=3)]
+        if rng.random() < 0.05:
+            return [drawn[:1], drawn[1]]
         return drawn[: rng.integers(4)] if rng.random() < 0.3 else drawn[0]
 
     def metadata():

@@ -1,6 +1,5 @@
 import sqlite3
 from datetime import UTC, date, datetime, time
-from decimal import Decimal
 
 import numpy as np
 import pytest
@@ -65,13 +64,13 @@ def test_awkward_metadata_comes_back_from_the_file_as_it_went_in(docs, path):
 
 
 class NotATime(datetime):
-    """As pandas marks an empty cell in a column of dates."""
-
     def isoformat(self):
-        return "NaT"
+        return "soon"
 
 
-@pytest.mark.parametrize("value", [{1}, b"x", Decimal(1), np.ones(2), 1j, NotATime(1, 1, 1)])
+@pytest.mark.parametrize(
+    "value", [{1j}, b"x", object(), np.ones(2, complex), 1j, NotATime(1, 1, 1)]
+)
 def test_other_values_are_refused_by_key(docs, value):
     with pytest.raises(InputError, match=r"Row 1: Metadata key 'outer\.inner'"):
         docs.upsert(["a", "b"], [[1], [2]], metadatas=[{}, {"outer": {"inner": value}}])
@@ -119,7 +118,7 @@ def test_a_batch_that_ends_in_a_bad_vector_names_the_row_and_changes_nothing(doc
         (lambda d: d.upsert([1], [[1]]), "id must be a string"),
         (lambda d: d.upsert(["a"], [[1], [2]]), "1 ids but 2 vectors"),
         (lambda d: d.upsert(["a"], [[1]], ["x", "y"]), "1 ids but 2 texts"),
-        (lambda d: d.upsert(["a"], [[1]], ["\ud800"]), "lone surrogate"),
+        (lambda d: d.upsert(["\ud800"], [[1]]), "lone surrogate"),
         (lambda d: d.upsert(["a"], [[1]], metadatas=[{1: 2}]), "not a string"),
         (lambda d: d.upsert(["a"], [[]]), "1 to 8,192 dimensions"),
         (lambda d: d.upsert(["a"], np.ones((1, 8193))), "1 to 8,192 dimensions"),

@@ -42,6 +42,12 @@ class HEITranslator(Visitor):
 
     def visit_comparison(self, comparison: Comparison) -> dict[str, Any]:
         key, comparator, value = comparison.attribute, comparison.comparator, comparison.value
+        if isinstance(value, list | tuple) and comparator in (Comparator.EQ, Comparator.NE):
+            either = {key: [form for item in value for form in _forms(item)]}
+            return either if comparator == Comparator.EQ else {"$not": either}
+        if isinstance(value, list | tuple) and comparator == Comparator.CONTAIN:
+            each = (comparison.model_copy(update={"value": item}) for item in value)
+            return {"$and": [self.visit_comparison(part) for part in each]}
         if comparator in (Comparator.IN, Comparator.NIN):
             values = value if isinstance(value, list | tuple) else [value]
             forms = [form for item in values for form in _forms(item)]

@@ -91,6 +91,8 @@ def _test(field: Field, operator: FilterOperator, value: Any) -> Filter:
             name = f"${operator.name.lower()}"
             return Or(tuple(where(field, name, bound) for bound in _bounds(value)))
         case FilterOperator.CONTAINS:
+            if isinstance(value, list):
+                return where(field, "$contains", value)
             return _holds_any(field, [value])
         case FilterOperator.ANY:
             return _holds_any(field, _list(operator, value))
