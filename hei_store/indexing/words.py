@@ -4,16 +4,20 @@ What `words_of` and `keys_of` do is part of the file format, so they stem by Por
 Every word is indexed: which ones a question leaves out is free to change.
 """
 
+__lazy_modules__ = ["snowballstemmer"]  # without PyStemmer, it imports every language
+
 import hashlib
 import re
+import threading
 import unicodedata
 from collections import defaultdict
 from collections.abc import Sequence
+from functools import lru_cache
 from itertools import count
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
-import Stemmer
+import snowballstemmer
 
 from hei_store.core import postings
 from hei_store.core.arrays import Array
@@ -67,14 +71,27 @@ def words_of(text: str) -> list[str]:
     return words
 
 
+class _Thread(threading.local):
+    def __init__(self) -> None:
+        self.stemmer: Any = None  # a stemmer serves one thread
+
+
+_thread = _Thread()
+
+
+@lru_cache(2**16)  # without PyStemmer, a stem takes 25 times as long
+def _key_of(word: str) -> bytes:
+    if len(word) > 2 and "a" <= word[-1] <= "z":  # no rule applies to any other ending
+        if _thread.stemmer is None:
+            _thread.stemmer = snowballstemmer.stemmer("porter")
+            _thread.stemmer.maxCacheSize = 0  # PyStemmer's cache is slower than its stemming
+        word = _thread.stemmer.stemWord(word)
+    return hashlib.blake2b(word.encode(), digest_size=8).digest()
+
+
 def keys_of(words: list[str]) -> Array:
     """A 64-bit key for each word, the same for its English forms."""
-    stems = Stemmer.Stemmer("porter", 0).stemWords(words)  # a stemmer serves one thread
-    digests = (
-        hashlib.blake2b((stem if len(word) > 2 else word).encode(), digest_size=8).digest()
-        for word, stem in zip(words, stems, strict=True)
-    )
-    return np.frombuffer(bytearray().join(digests), "<u8")
+    return np.frombuffer(bytearray().join(map(_key_of, words)), "<u8")
 
 
 def question_keys(question: str) -> Array:
