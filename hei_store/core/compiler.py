@@ -3,23 +3,26 @@
 import gc
 import hashlib
 import logging
+import pickle
 from collections.abc import Callable
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
 from typing import Any
 
+import llvmlite
 import numba
-from numba.core.caching import FunctionCache
+from numba.core.caching import FunctionCache, IndexDataCacheFile
 from numba.core.codegen import JITCodeLibrary
 from numba.core.compiler import Compiler
 from numba.core.compiler_lock import global_compiler_lock
 
+from hei_store.storage import forks
 
-@cache
-def _source_stamp() -> str:
-    files = sorted(Path(__file__).parent.glob("*.py"))
-    return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()
+# Taken on import: by the time of a compilation, an upgrade may have replaced the files.
+_SOURCES = hashlib.sha256(
+    b"".join(file.read_bytes() for file in sorted(Path(__file__).parent.rglob("*.py")))
+).hexdigest()
 
 
 @cache
@@ -27,11 +30,46 @@ def _announce_compiling() -> None:
     logging.getLogger("hei_store").warning("hei_store is compiling for this CPU, once.")
 
 
+class _Files(IndexDataCacheFile):  # type: ignore[misc]
+    """One file for each compiled kernel, which proves what it holds. Any other is a miss.
+
+    Numba's own files have no checksum, and its index can name one that holds other code.
+    """
+
+    def __init__(self, folder: str, kernel: str, stamp: Any) -> None:
+        super().__init__(folder, kernel, stamp)
+        self._kernel = kernel
+        self._origin = kernel, stamp, _SOURCES, numba.__version__, llvmlite.__version__
+
+    def _path(self, key: Any) -> Path:
+        """The same after an edit or an upgrade, so that new code takes the place of old."""
+        name = hashlib.sha256(repr(key).encode()).hexdigest()[:16]
+        return Path(self._cache_path, f"{self._kernel}.{name}.nbc")
+
+    def _checksum(self, key: Any, content: bytes) -> bytes:
+        return hashlib.sha256(repr((self._origin, key)).encode() + content).digest()
+
+    def save(self, key: Any, compiled: Any) -> None:
+        content = self._dump(compiled)
+        with self._open_for_write(self._path(key)) as file:  # renames it into place
+            file.write(self._checksum(key, content) + content)
+
+    def load(self, key: Any) -> Any:
+        stored = self._path(key).read_bytes()
+        checksum, content = stored[:32], stored[32:]
+        return pickle.loads(content) if checksum == self._checksum(key, content) else None
+
+
 class Cache(FunctionCache):  # type: ignore[misc]
-    """Numba's cache, which by itself misses edits to callees and changes of bounds checking."""
+    """Numba's cache, which by itself misses damage, edits to callees and bounds checking."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        super().__init__(function)
+        stamp = self._impl.locator.get_source_stamp()
+        self._cache_file = _Files(self._cache_path, self._impl.filename_base, stamp)
 
     def _index_key(self, signature: Any, codegen: Any) -> Any:
-        return super()._index_key(signature, codegen), _source_stamp(), numba.config.BOUNDSCHECK
+        return super()._index_key(signature, codegen), numba.config.BOUNDSCHECK
 
     def load_overload(self, signature: Any, context: Any) -> Any:
         # Numba would first import its whole compiler, which costs 0.3 s and 45 MB, and which a
@@ -51,7 +89,9 @@ def uncollected(compile: Callable[[Any], Any]) -> Callable[[Any], Any]:
     """Compiling makes millions of objects, and would spend a tenth of its time collecting them."""
 
     def paused(signature: Any) -> Any:
-        with global_compiler_lock:  # so that no thread mistakes another's pause for the user's
+        # A child forked meanwhile would find the compiler locked for good. And under the compiler's
+        # lock, no thread mistakes another's pause for the user's.
+        with forks.this_thread.lock, global_compiler_lock:
             collecting = gc.isenabled()
             try:
                 gc.disable()
