@@ -1,20 +1,23 @@
 """A file's bytes as text, for each kind of file that can be indexed."""
 
 import re
+import threading
 from collections.abc import Callable
 from contextlib import closing
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import webencodings
 
 from hei_store.errors import InputError, needs_extra
 from hei_store.ingest.engine import UnreadableError
+from hei_store.storage import forks
 
 # The converter would run the text of these into that of their neighbours.
 _BLOCKS = [
     "address", "aside", "button", "center", "details", "footer", "form", "header", "legend", "main",
     "option", "summary", "title",
 ]  # fmt: skip
+_PDFIUM = threading.Lock()  # it serves one thread at a time, even for different documents
 
 
 class Part(NamedTuple):
@@ -96,12 +99,18 @@ def _read_html(data: bytes, legacy: str | None) -> list[Part]:
     return [Part(text.strip(), markdown=True)]
 
 
+def _text_of(page: Any) -> str:
+    """Closes the page. Left to the garbage collector, that could happen in any thread."""
+    with closing(page), closing(page.get_textpage()) as text:
+        return str(text.get_text_bounded())
+
+
 def _read_pdf(data: bytes, legacy: str | None) -> list[Part]:
     with needs_extra("index"):
         from pypdfium2 import PdfDocument
 
-    with closing(PdfDocument(data)) as document:
-        texts = [page.get_textpage().get_text_bounded() for page in document]
+    with forks.this_thread.lock, _PDFIUM, closing(PdfDocument(data)) as document:
+        texts = [_text_of(page) for page in document]
     if not any(text.strip() for text in texts):
         raise UnreadableError("It holds no text. If it is a scan, run OCR on it first.")
     # PDFium marks with \x02 the place where a word was hyphenated at the end of a line.
