@@ -1,5 +1,6 @@
 """Sentence-transformers models on this machine, for both frameworks and the command line."""
 
+import json
 import os
 import threading
 from contextlib import suppress
@@ -21,17 +22,35 @@ def _full_name(name: str | os.PathLike[str]) -> str:
     return str(Path(name).resolve()) if Path(name).is_dir() else os.fspath(name)
 
 
+def _is_downloaded(repository: str, reranker: bool) -> bool:
+    """Whether the cache has all that would not be missed: part of a model can load as another."""
+    from huggingface_hub import try_to_load_from_cache
+
+    def cached(file: str) -> Any:
+        """The file's path, None if it was never fetched, or a token that the hub has none."""
+        return try_to_load_from_cache(repository, file, os.getenv("SENTENCE_TRANSFORMERS_HOME"))
+
+    # These are fetched after the weights and the vocabulary.
+    if not any(isinstance(cached(f), str) for f in ("tokenizer.json", "special_tokens_map.json")):
+        return False
+    if cached("modules.json") is not None:  # a module that it lists fails to load if it is absent
+        return True
+    if not reranker or not isinstance(config := cached("config.json"), str):
+        return False
+    architectures = json.loads(Path(config).read_bytes()).get("architectures") or []
+    return any(name.endswith("ForSequenceClassification") for name in architectures)
+
+
 def _load(
     kind: Literal["SentenceTransformer", "CrossEncoder"], name: str, device: str | None
 ) -> Any:
     with needs_extra("sentence-transformers"):
         import sentence_transformers
-        from huggingface_hub import try_to_load_from_cache
     load = getattr(sentence_transformers, kind)
-    with suppress(OSError, ValueError):
-        # Asking the hub for news takes a dozen requests. But part of a model can load as another
-        # model, so the cache is trusted only if it has the file that is fetched after the weights.
-        if isinstance(try_to_load_from_cache(name, "1_Pooling/config.json"), str):
+    # Asking the hub for news takes a dozen requests, and minutes of retries if it is unreachable.
+    with suppress(OSError, TypeError, ValueError):
+        names = [name] if "/" in name else [name, f"{load.default_huggingface_organization}/{name}"]
+        if any(_is_downloaded(one, kind == "CrossEncoder") for one in names):
             return load(name, device=device, local_files_only=True)
     try:
         return load(name, device=device)
@@ -39,7 +58,27 @@ def _load(
         raise NotFoundError(f"Cannot load the model {name}: {error}") from error
 
 
-class LocalModel:
+def _encodable(text: str) -> str:
+    """Tokenizers refuse the lone surrogates that PDF extractors leave, so those become U+FFFD."""
+    return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+
+
+class _Local:
+    """A model that loads on first use. A copy or a pickle leaves the weights out, and loads too."""
+
+    def __init__(self, name: str | os.PathLike[str], device: str | None) -> None:
+        self.name, self.device = _full_name(name), device
+        self._transformer: Any = None
+        self._lock = threading.RLock()  # a tokenizer serves one thread at a time
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_transformer": None, "_lock": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _lock=threading.RLock())
+
+
+class LocalModel(_Local):
     """A model by hub name or folder, loaded on first use.
 
     It applies the query and passage prompts that the model declares. Give them here for a model
@@ -54,11 +93,9 @@ class LocalModel:
         passage_prompt: str | None = None,
         device: str | None = None,
     ) -> None:
-        self.name = _full_name(name)
-        self.query_prompt, self.passage_prompt, self.device = query_prompt, passage_prompt, device
+        super().__init__(name, device)
+        self.query_prompt, self.passage_prompt = query_prompt, passage_prompt
         self.embedder = Embedder(self.name, self.embed_passages, self.embed_query)
-        self._transformer: Any = None
-        self._lock = threading.RLock()  # a tokenizer serves one thread at a time
 
     @property
     def transformer(self) -> Any:
@@ -77,21 +114,22 @@ class LocalModel:
             if prompt is None:
                 prompt = next(filter(None, prompts), None)
             vectors = self.transformer.encode_document(
-                texts, prompt=prompt, show_progress_bar=False
+                list(map(_encodable, texts)), prompt=prompt, show_progress_bar=False
             )
         return np.asarray(vectors, np.float32)
 
     def embed_queries(self, texts: list[str]) -> Array:
         with self._lock:
-            prompt = self.query_prompt
-            vectors = self.transformer.encode_query(texts, prompt=prompt, show_progress_bar=False)
+            vectors = self.transformer.encode_query(
+                list(map(_encodable, texts)), prompt=self.query_prompt, show_progress_bar=False
+            )
         return np.asarray(vectors, np.float32)
 
     def embed_query(self, text: str) -> Array:
         return self.embed_queries([text]).reshape(-1)
 
 
-class LocalReranker:
+class LocalReranker(_Local):
     """A cross-encoder by hub name or folder, loaded on first use. Pass it as `rerank=`.
 
     It reads the question and each passage together, which ranks better than comparing vectors but
@@ -101,16 +139,14 @@ class LocalReranker:
     def __init__(
         self, name: str | os.PathLike[str] = DEFAULT_RERANKER, *, device: str | None = None
     ) -> None:
-        self.name, self.device = _full_name(name), device
-        self._encoder: Any = None
-        self._lock = threading.Lock()  # a tokenizer serves one thread at a time
+        super().__init__(name, device)
 
     def __call__(self, question: str, passages: list[str]) -> list[float]:
         if not passages:
             return []
         with self._lock:
-            if self._encoder is None:
-                self._encoder = _load("CrossEncoder", self.name, self.device)
-            pairs = [(question, passage) for passage in passages]
-            scores: list[float] = self._encoder.predict(pairs, show_progress_bar=False).tolist()
+            if self._transformer is None:
+                self._transformer = _load("CrossEncoder", self.name, self.device)
+            pairs = [(_encodable(question), _encodable(passage)) for passage in passages]
+            scores: list[float] = self._transformer.predict(pairs, show_progress_bar=False).tolist()
         return scores

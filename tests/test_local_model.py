@@ -1,13 +1,21 @@
+import copy
 import json
+import os
+import pickle
+import shutil
+import subprocess
 import sys
+import threading
 from concurrent.futures import ThreadPoolExecutor
+from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import numpy as np
 import pytest
+from huggingface_hub.constants import HF_HUB_CACHE
 
 from hei_store import InputError, MissingExtraError, NotFoundError
 from hei_store.adapters.langchain import LocalEmbeddings
-from hei_store.local_model import LocalModel
+from hei_store.local_model import DEFAULT_RERANKER, LocalModel, LocalReranker, _is_downloaded
 
 TEXT = "Swallows winter in Africa."
 
@@ -17,6 +25,13 @@ def saved(minilm, tmp_path_factory):
     folder = tmp_path_factory.mktemp("models") / "minilm"
     minilm.transformer.save(str(folder), create_model_card=False)
     return folder
+
+
+@pytest.fixture(scope="module")
+def reranker():
+    reranker = LocalReranker()
+    reranker("why?", [TEXT])
+    return reranker
 
 
 def declaring(folder, prompts):
@@ -38,12 +53,62 @@ def test_the_default_model_loads_by_its_hub_name_and_finds_meaning(minilm):
     assert (passages @ minilm.embed_query("Where do birds migrate?")).argmax() == 1
 
 
-def test_a_downloaded_model_loads_without_asking_the_hub(minilm, caplog):
-    expected = minilm.embed_query(TEXT)
-    caplog.clear()
-    with caplog.at_level("INFO"):
-        np.testing.assert_allclose(LocalModel().embed_query(TEXT), expected, atol=1e-6)
-    assert "HTTP Request" not in caplog.text
+def test_downloaded_models_load_without_asking_the_hub(minilm, reranker):
+    asked = []
+
+    class Hub(BaseHTTPRequestHandler):
+        def parse_request(self):
+            asked.append(self.raw_requestline)
+            return False
+
+    program = f"""
+from hei_store.local_model import LocalModel, LocalReranker
+for name in {minilm.name!r}, "all-MiniLM-L6-v2":
+    print(LocalModel(name).embed_query({TEXT!r})[0])
+print(*LocalReranker()("why?", [{TEXT!r}]))
+"""
+    expected = [*[minilm.embed_query(TEXT)[0]] * 2, *reranker("why?", [TEXT])]
+    with HTTPServer(("127.0.0.1", 0), Hub) as hub:
+        threading.Thread(target=hub.serve_forever, daemon=True).start()
+        environment = os.environ | {
+            "HF_ENDPOINT": f"http://127.0.0.1:{hub.server_port}",
+            "HF_HUB_DISABLE_TELEMETRY": "1",
+        }
+        printed = subprocess.check_output([sys.executable, "-c", program], env=environment)
+        hub.shutdown()
+    assert asked == []
+    np.testing.assert_allclose(list(map(float, printed.split())), expected, atol=1e-5)
+
+
+def test_a_download_that_stopped_before_the_vocabulary_is_not_trusted(
+    reranker, tmp_path, monkeypatch
+):
+    folder = f"models--{DEFAULT_RERANKER.replace('/', '--')}"
+    shutil.copytree(f"{HF_HUB_CACHE}/{folder}", tmp_path / folder)
+    monkeypatch.setenv("SENTENCE_TRANSFORMERS_HOME", str(tmp_path))
+    assert _is_downloaded(DEFAULT_RERANKER, reranker=True)
+    for name in "vocab.txt", "tokenizer.json", "special_tokens_map.json":
+        for file in tmp_path.rglob(name):
+            file.unlink()
+    assert not _is_downloaded(DEFAULT_RERANKER, reranker=True)
+
+
+@pytest.mark.parametrize("clone", [copy.deepcopy, lambda model: pickle.loads(pickle.dumps(model))])
+def test_a_copy_works_alike_whether_or_not_the_model_had_loaded(minilm, reranker, clone):
+    model = LocalModel(query_prompt="ask: ", passage_prompt="tell: ")
+    assert_prompts(clone(model), minilm, "ask: ", "tell: ")
+    assert_prompts(model, minilm, "ask: ", "tell: ")
+    np.testing.assert_allclose(clone(model.embedder).embed_query(TEXT), model.embed_query(TEXT))
+    for one in reranker, LocalReranker():
+        assert clone(one)("why?", [TEXT]) == pytest.approx(reranker("why?", [TEXT]))
+    assert len(pickle.dumps([model, reranker])) < 10_000
+
+
+def test_a_lone_surrogate_is_read_as_the_replacement_character(minilm, reranker):
+    broken, mended = "a\ud83d owl \udc00 \ud83e\udd89", "a\ufffd owl \ufffd \U0001f989"
+    np.testing.assert_array_equal(minilm.embed_query(broken), minilm.embed_query(mended))
+    np.testing.assert_array_equal(minilm.embed_passages([broken]), minilm.embed_passages([mended]))
+    assert reranker(broken, [broken]) == reranker(mended, [mended])
 
 
 def test_a_relative_folder_still_loads_after_a_change_of_directory(minilm, saved, monkeypatch):
