@@ -3,13 +3,14 @@
 import json
 import os
 import shutil
+import sqlite3
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from hei_store.core.config import HEIConfig, Metric
 from hei_store.core.vectors import as_floats
@@ -23,6 +24,26 @@ from hei_store.transfer.rows import source_in
 
 _DATABASE = "chroma.sqlite3"
 _METRICS: dict[str, Metric] = {"l2": "euclidean", "cosine": "cosine", "ip": "dot"}
+# Before 1.0, Chroma searched by the metric of the vector segment. The collection's configuration
+# then says l2 whatever it was, and its metadata may have been replaced since.
+_CATALOGUE = """
+    SELECT tenant_id, databases.name, collections.name, (
+        SELECT str_value FROM segments JOIN segment_metadata ON segment_id = segments.id
+        WHERE collection = collections.id AND scope = 'VECTOR' AND key = 'hnsw:space'
+    )
+    FROM collections JOIN databases ON databases.id = database_id
+"""
+# Chroma 0.4.0 made its text index in another way, for which today's Chroma refuses the folder.
+_ADMIT_EARLIEST = """
+    UPDATE migrations
+    SET hash = '2b4cf52c4bb2676e21d6860a4409f856', sql = replace(sql, ', tokenize="trigram"', '')
+    WHERE hash = '70f0dbf83da2f428f30d78b7d994cbbb'
+"""
+
+
+class _Found(NamedTuple):
+    collection: Any
+    space: str | None  # the metric, if a release before 1.0 was given one
 
 
 def import_chroma(
@@ -41,61 +62,81 @@ def import_chroma(
     collection is given another. Chroma changes any folder that it opens, so this works on a copy in
     the temporary folder. The other arguments are those of `import_file`.
     """
-    with _client(folder) as client:
-        found = {collection.name: collection for collection in client.list_collections()}
+    with _collections(folder) as found:
         known = ", ".join(map(repr, sorted(found))) or "none"
         if only is not None and only not in found:
             raise NotFoundError(f"{os.fspath(folder)} has no collection {only!r}. It has: {known}.")
-        chosen = [found[key] for key in (sorted(found) if only is None else [only])]
+        chosen = sorted(found) if only is None else [only]
         if name is not None and len(chosen) > 1:
             raise InputError(f"Choose which collection to name {name!r} (--from): {known}.")
-        return [
-            load(_manifest(one), partial(_records, one), path, name, metric, embedder, on_progress)
-            for one in chosen
-        ]
+        reports = []
+        for key in chosen:
+            manifest, read = _manifest(key, *found[key]), partial(_records, found[key].collection)
+            reports.append(load(manifest, read, path, name, metric, embedder, on_progress))
+        return reports
+
+
+def _copy(origin: Path, scratch: str) -> None:
+    """The database and each segment's folder; Chroma may share its folder with a whole project."""
+    segments = [file.parent for file in origin.glob("*/header.bin")]
+    for file in [*origin.glob(f"{_DATABASE}*"), *(f for s in segments for f in s.iterdir())]:
+        copy = Path(scratch, file.relative_to(origin))
+        copy.parent.mkdir(exist_ok=True)
+        shutil.copyfile(file, copy)
+
+
+def _query(scratch: str, statement: str) -> list[Any]:
+    with closing(sqlite3.connect(Path(scratch, _DATABASE), autocommit=True)) as sql:
+        return sql.execute(statement).fetchall()
 
 
 @contextmanager
-def _client(folder: PathLike) -> Iterator[Any]:
+def _collections(folder: PathLike) -> Iterator[dict[str, _Found]]:
+    """Those of every tenant and database. Outside the default ones, a name says where it is."""
     origin = Path(folder).expanduser()
     if not (origin / _DATABASE).is_file():
+        if (origin / "chroma-collections.parquet").is_file():
+            raise InputError(
+                f"{os.fspath(folder)} is from before Chroma 0.4. Convert it with chroma-migrate."
+            )
         raise NotFoundError(f"{os.fspath(folder)} is not a Chroma folder: it has no {_DATABASE}.")
     with needs_extra("chroma"):
         from chromadb import PersistentClient
-        from chromadb.config import Settings
+        from chromadb.config import DEFAULT_DATABASE, DEFAULT_TENANT, Settings
         from chromadb.errors import ChromaError
 
-    with tempfile.TemporaryDirectory(prefix="hei-chroma-") as scratch:
-        # The database and each segment's folder; Chroma may share its folder with a whole project.
-        segments = [file.parent for file in origin.glob("*/header.bin")]
-        files = [*origin.glob(f"{_DATABASE}*"), *(f for s in segments for f in s.iterdir())]
-        for file in files:
-            copy = Path(scratch, file.relative_to(origin))
-            copy.parent.mkdir(exist_ok=True)
-            shutil.copyfile(file, copy)
+    with tempfile.TemporaryDirectory(prefix="hei-chroma-") as scratch, ExitStack() as clients:
+        _copy(origin, scratch)
         # Every setting that the environment or a .env file could point at a server is given here.
         settings = Settings(
             anonymized_telemetry=False,
             chroma_api_impl="chromadb.api.rust.RustBindingsAPI",
             chroma_otel_granularity=None,
         )
+        connect: Any = partial(PersistentClient, scratch, settings)
+        found = {}
         try:
-            client: Any = PersistentClient(scratch, settings)
+            _query(scratch, _ADMIT_EARLIEST)
+            connect().close()  # brings the copy's tables up to date
+            for tenant, database, name, space in _query(scratch, _CATALOGUE):
+                client = clients.enter_context(connect(tenant, database))
+                key = f"{tenant}/{database}/{name}"
+                if tenant == DEFAULT_TENANT:
+                    key = name if database == DEFAULT_DATABASE else f"{database}/{name}"
+                found[key] = _Found(client.get_collection(name, embedding_function=None), space)
         except Exception as error:
             raise StorageError(f"Chroma cannot open {os.fspath(folder)}: {error}") from error
         try:
-            yield client
+            yield found
         except ChromaError as error:
             raise StorageError(f"Chroma cannot read {os.fspath(folder)}: {error}") from error
-        finally:
-            client.close()
 
 
-def _manifest(collection: Any) -> Manifest:
+def _manifest(name: str, collection: Any, space: str | None) -> Manifest:
     settings = collection.configuration_json
-    space = (settings.get("hnsw") or settings.get("spann") or {}).get("space", "l2")
+    space = space or (settings.get("hnsw") or settings.get("spann") or {}).get("space", "l2")
     notes = [Entry(key, json.dumps(value)) for key, value in (collection.metadata or {}).items()]
-    return Manifest(collection.name, config=HEIConfig(_METRICS[space]), entries={"chroma": notes})
+    return Manifest(name, config=HEIConfig(_METRICS[space]), entries={"chroma": notes})
 
 
 def _records(collection: Any) -> Iterator[Record]:

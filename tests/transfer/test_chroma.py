@@ -1,4 +1,6 @@
 import json
+import lzma
+from pathlib import Path
 
 import chromadb
 import numpy as np
@@ -77,6 +79,9 @@ def test_llama_index_nodes_come_back_as_they_were(chroma, path):
 def test_a_wrong_folder_or_name_is_explained_and_creates_nothing(chroma, path, tmp_path):
     with pytest.raises(NotFoundError, match="not a Chroma folder"):
         import_chroma(tmp_path, path)
+    (tmp_path / "chroma-collections.parquet").touch()
+    with pytest.raises(InputError, match="chroma-migrate"):
+        import_chroma(tmp_path, path)
     (tmp_path / "chroma.sqlite3").write_text("not a database, but long enough to be read as one")
     with pytest.raises(StorageError, match="Chroma cannot open"):
         import_chroma(tmp_path, path)
@@ -85,3 +90,47 @@ def test_a_wrong_folder_or_name_is_explained_and_creates_nothing(chroma, path, t
     with pytest.raises(InputError, match="Choose which"):
         import_chroma(chroma, path, "one name")
     assert not path.exists()
+
+
+@pytest.mark.parametrize("release", ["0.4.0", "0.4.24", "0.5.23", "1.0.0"])
+def test_an_older_folder_keeps_the_metric_that_it_was_searched_by(release, path, tmp_path):
+    packed = Path(__file__).with_name("chroma") / f"{release}.sqlite3.xz"
+    (folder := tmp_path / "chroma").mkdir()
+    (folder / "chroma.sqlite3").write_bytes(database := lzma.decompress(packed.read_bytes()))
+    import_chroma(folder, path)
+    assert [file.read_bytes() for file in folder.iterdir()] == [database]
+    best = {}
+    for info in list_collections(path):
+        with Collection(path, info.name) as docs:
+            best[info.name] = docs.search([1, 0], k=1)[0].id  # named after the metric that picks it
+    assert best == {
+        "l2-plain": "euclidean",
+        "cosine-plain": "cosine",
+        "ip-plain": "dot",
+        "ip-relabelled": "dot",
+        "default": "euclidean",
+    }
+
+
+def test_every_tenant_and_database_arrives_under_a_name_of_its_own(path, tmp_path):
+    folder, settings = tmp_path / "chroma", chromadb.Settings(anonymized_telemetry=False)
+    places = {
+        "docs": (chromadb.DEFAULT_TENANT, chromadb.DEFAULT_DATABASE, "l2"),
+        "archive/docs": (chromadb.DEFAULT_TENANT, "archive", "cosine"),
+        "acme/archive/docs": ("acme", "archive", "ip"),
+    }
+    with chromadb.PersistentClient(folder, settings) as first:
+        admin = chromadb.AdminClient(first.get_settings())
+        admin.create_tenant("acme")
+        admin.create_database("archive")
+        admin.create_database("archive", "acme")
+        for key, (tenant, database, space) in places.items():
+            with chromadb.PersistentClient(folder, settings, tenant, database) as client:
+                rows = client.create_collection("docs", configuration={"hnsw": {"space": space}})
+                rows.add([key], VECTORS[:1])
+    import_chroma(folder, path)
+    metrics = {info.name: info.config.metric for info in list_collections(path)}
+    assert metrics == {"docs": "euclidean", "archive/docs": "cosine", "acme/archive/docs": "dot"}
+    for key in places:
+        with Collection(path, key) as docs:
+            assert [record.id for record in docs.records()] == [key]
