@@ -1,34 +1,58 @@
-PYTHON ?= python3
+# A version or an interpreter. By default it is the one in .python-version.
+PYTHON ?=
 VENV ?= .venv
 DOCS ?= docs
 Q ?= What happens to my data if the process is killed during a write?
-PIP = $(VENV)/bin/python -m pip install --quiet --constraint constraints.txt
+TESTS ?=
+
+OWN_UV := .uv/bin/uv
+UV := $(shell uv --version >/dev/null 2>&1 && echo uv || echo $(OWN_UV))
+CREATE = $(UV) venv --quiet --allow-existing "$(abspath $(VENV))"
+INSTALL = $(UV) pip install --python $(VENV) --constraints constraints.txt --editable
 
 # Passed to the shell as variables, so that any character may appear in them.
 override DOCS := $(value DOCS)
 override Q := $(value Q)
 export DOCS Q
 
-.PHONY: demo test lint benchmark
+.PHONY: demo test lint benchmark constraints dev python
 
-demo: $(VENV)/installed
+demo: DOWNLOADS = --no-python-downloads
+demo: python
+	$(INSTALL) ".[index]"
 	@folder=$$(mktemp -d) && trap 'rm -rf "$$folder"' EXIT && \
 	$(VENV)/bin/hei index --store "$$folder/demo.hei" -- "$$DOCS" && \
 	$(VENV)/bin/hei search --store "$$folder/demo.hei" -- "$$Q"
 
-test: $(VENV)/installed
-	$(VENV)/bin/pytest --numprocesses auto --dist loadfile
+test: dev
+	$(VENV)/bin/pytest --numprocesses auto --dist loadfile $(TESTS)
 
-lint: $(VENV)/installed
+lint: dev
 	$(VENV)/bin/ruff check .
 	$(VENV)/bin/ruff format --check .
 	$(VENV)/bin/mypy
 
-benchmark: $(VENV)/installed
-	$(PIP) --editable ".[benchmarks]"
+benchmark: python
+	$(INSTALL) ".[benchmarks]"
 	$(VENV)/bin/python -m benchmarks $(VECTORS) $(SUITES) $(if $(DATA),--data $(DATA))
 
-$(VENV)/installed: pyproject.toml constraints.txt
-	$(PYTHON) -m venv $(VENV)
-	$(PIP) --editable ".[dev]"
-	touch $@
+constraints: $(filter $(OWN_UV),$(UV))
+	$(UV) pip compile pyproject.toml --quiet --universal --all-extras --upgrade --no-annotate \
+		--custom-compile-command "make constraints" --output-file constraints.txt
+
+dev: python
+	$(INSTALL) ".[dev]"
+
+# Where pyenv lacks the version in .python-version, none of its commands run in this folder. So the
+# two rules below look for any other Python from the root.
+python: $(filter $(OWN_UV),$(UV))
+ifdef PYTHON
+	@$(CREATE) --python "$(PYTHON)"
+else
+	@$(CREATE) $(DOWNLOADS) 2>/dev/null || $(CREATE) --directory / --python ">=3.14"
+endif
+	@$(VENV)/bin/python --version
+
+$(OWN_UV):
+	cd / && python3 -m venv --clear "$(CURDIR)/.uv"
+	.uv/bin/python -m pip install --quiet "uv>=0.14"

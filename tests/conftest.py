@@ -1,3 +1,4 @@
+import sys
 from pathlib import Path
 
 import pytest
@@ -13,6 +14,9 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+
+if sys.version_info >= (3, 15):  # for which neither Ray nor Chroma has a build
+    collect_ignore = ["sharding", "transfer/test_chroma.py"]
 
 
 @pytest.fixture
