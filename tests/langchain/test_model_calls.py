@@ -55,7 +55,9 @@ def test_the_model_is_checked_outside_any_transaction(model, path, call):
 
 
 @pytest.mark.parametrize("awaited", [False, True])
-async def test_a_failed_from_documents_keeps_what_was_paid_for(model, path, awaited):
+@pytest.mark.parametrize("in_memory", [False, True])
+async def test_a_failed_from_documents_keeps_what_was_paid_for(model, path, in_memory, awaited):
+    path = None if in_memory else path
     documents = chunks(*map(str, range(20)), "late")
 
     async def build(model):

@@ -23,6 +23,7 @@ from hei_store.adapters.langchain.documents import (
 from hei_store.adapters.langchain.embeddings import embedder_of
 from hei_store.adapters.langchain.filters import DocumentFilter, tree_of
 from hei_store.adapters.langchain.load import Load
+from hei_store.adapters.langchain.resuming import resuming
 from hei_store.adapters.langchain.searchable import Searchable
 from hei_store.adapters.langchain.sources import (
     SourceKey,
@@ -158,14 +159,15 @@ class HEIVectorStore(Searchable):
     @classmethod
     def _holding(cls, batch: Batch, embedding: Embeddings, kwargs: dict[str, Any]) -> Self:
         options = _take_add_options(kwargs)
-        with _closed_on_error(cls(embedding, **kwargs)) as store:
+        with _closed_on_error(cls(embedding, **kwargs)) as store, resuming(store.collection, batch):
             store._add(batch, options)
         return store
 
     @classmethod
     async def _aholding(cls, batch: Batch, embedding: Embeddings, kwargs: dict[str, Any]) -> Self:
         options = _take_add_options(kwargs)
-        with _closed_on_error(await run_in_executor(None, cls, embedding, **kwargs)) as store:
+        store = await run_in_executor(None, cls, embedding, **kwargs)
+        with _closed_on_error(store), resuming(store.collection, batch):
             await store._aadd(batch, options)
         return store
 

@@ -1,0 +1,30 @@
+"""Retrying `from_documents` in memory, where a failure leaves the caller no store to retry with."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from hei_store.batches import Batch
+from hei_store.collection import Collection
+from hei_store.embedding.passages import key_of
+from hei_store.storage.entries import KEPT, Entry
+
+_left: dict[str, Entry] = {}  # the vectors that the latest such failure had paid for
+
+
+@contextmanager
+def resuming(collection: Collection, batch: Batch) -> Iterator[None]:
+    """Offer a collection in memory those of its texts, and take what it keeps if it fails too."""
+    if collection.path is not None:
+        yield
+        return
+    kept = collection.entries(KEPT)
+    if _left:
+        keys = (key_of(text or "").hex() for text in batch.texts)
+        kept.put(entry for key in keys if (entry := _left.pop(key, None)))
+    try:
+        yield
+    except BaseException:
+        if paid := kept.find():
+            _left.clear()
+            _left.update((entry.key, entry) for entry in paid)
+        raise
