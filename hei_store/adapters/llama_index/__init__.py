@@ -3,9 +3,10 @@
 from hei_store.errors import needs_extra
 
 with needs_extra("llama-index"):
-    from hei_store.adapters.llama_index.docstore import HEIDocumentStore, HEIIndexStore
+    from hei_store.adapters.llama_index.docstore import HEIDocumentStore
     from hei_store.adapters.llama_index.embeddings import LocalEmbedding, embedder_of
     from hei_store.adapters.llama_index.index import HEIVectorStoreIndex
+    from hei_store.adapters.llama_index.index_store import HEIIndexStore
     from hei_store.adapters.llama_index.kvstore import HEIKVStore
     from hei_store.adapters.llama_index.nodes import node_of, records_of
     from hei_store.adapters.llama_index.store import HEIVectorStore

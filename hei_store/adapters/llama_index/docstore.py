@@ -1,33 +1,39 @@
-"""The docstore and the index store, in the collection's file and in step with its records."""
+"""The docstore, in the collection's file and in step with its records."""
 
 from asyncio import to_thread
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
-from llama_index.core.data_structs.data_structs import IndexDict, IndexStruct
 from llama_index.core.schema import BaseNode
 from llama_index.core.storage.docstore.keyval_docstore import KVDocumentStore
-from llama_index.core.storage.index_store.keyval_index_store import KVIndexStore
 
 from hei_store.adapters.llama_index.filters import in_documents
-from hei_store.adapters.llama_index.kvstore import HEIKVStore
+from hei_store.adapters.llama_index.index_store import HEIIndexStore
+from hei_store.adapters.llama_index.kvstore import HEIKVStore, Value
 from hei_store.adapters.llama_index.nodes import document_of, node_of, stamp_of
+from hei_store.adapters.llama_index.versions import Leftovers
 from hei_store.collection import Collection
 from hei_store.errors import InputError
+from hei_store.records import Record
 
 UNKNOWN_HASH = "unknown"  # matches no document, so one that has it is replaced
-DEFAULT_INDEX_ID = "default"
 
 
 class HEIDocumentStore(KVDocumentStore):
     """The docstore for a collection's own vector store.
 
     It reads the collection's nodes as well as the ones added to it, so neither is stored twice.
-    A document's hash counts only while the collection has its chunks: however they were deleted,
-    a refresh brings them back, and chunks that came without a hash are replaced, not doubled.
+    A document's hash counts only while the collection has its chunks, or the docstore has nodes of
+    it for another index. However chunks were deleted, a refresh brings them back, and those that
+    came without a hash are replaced, not doubled.
+
+    Beside its hash, an entry may be marked "chunkless" (the document is meant to have no chunks),
+    "whole" (it is in the docstore unsplit, and had no chunks) or "dropped" (an index deleted it
+    from the docstore, while the collection kept its chunks).
     """
 
     def __init__(self, collection: Collection) -> None:
         self._collection, self._values = collection, HEIKVStore(collection)
+        self._indexes = HEIIndexStore(collection)
         super().__init__(self._values)
 
     @property
@@ -44,17 +50,60 @@ class HEIDocumentStore(KVDocumentStore):
     def document_exists(self, doc_id: str) -> bool:
         return self.get_document(doc_id, raise_error=False) is not None
 
+    def _first_chunk(self, doc_id: str) -> Record | None:
+        tree = in_documents(self._collection, [doc_id])
+        return next(self._collection.records(tree, page_size=1), None)
+
+    def _entry(self, doc_id: str) -> Value:
+        return self._values.get(doc_id, self._metadata_collection) or {}
+
     def get_document_hash(self, doc_id: str) -> str | None:
-        chunks = self._collection.records(in_documents(self._collection, [doc_id]), page_size=1)
-        chunk = next(chunks, None)
+        entry = self._entry(doc_id)
+        if "whole" in entry or ("doc_hash" in entry and self.ref_doc_exists(doc_id)):
+            return str(entry["doc_hash"])  # the chunks may be at another version than these nodes
+        if (chunk := self._first_chunk(doc_id)) and "dropped" in entry:
+            return UNKNOWN_HASH
         return (chunk and stamp_of(chunk)) or self.hash_without_stamp(doc_id, chunk is not None)
 
     def hash_without_stamp(self, doc_id: str, has_chunks: bool) -> str | None:
-        entry = self._values.get(doc_id, self._metadata_collection) or {}
+        """The hash of what the collection itself has of a document."""
+        entry = self._entry(doc_id)
         if not has_chunks:
             return entry["doc_hash"] if "chunkless" in entry or "ref_doc_id" in entry else None
         # A pipeline that is fed chunks, not documents, may add to one document over many runs.
         return entry.get("doc_hash") or (None if self.ref_doc_exists(doc_id) else UNKNOWN_HASH)
+
+    def set_document_hash(self, doc_id: str, doc_hash: str) -> None:
+        entry = self._entry(doc_id)
+        old = entry.get("doc_hash")
+        if old not in (None, doc_hash) and self.ref_doc_exists(doc_id):
+            # An index whose vector store holds the text takes its docstore to be empty.
+            self._leftovers().remove(doc_id, lambda made_from: made_from == old)
+        whole = {"whole": True} if "whole" in entry and old == doc_hash else {}
+        self._values.put(doc_id, {"doc_hash": doc_hash} | whole, self._metadata_collection)
+
+    def add_documents(
+        self,
+        docs: Sequence[BaseNode],
+        allow_update: bool = True,
+        batch_size: int | None = None,
+        store_text: bool = True,
+    ) -> None:
+        super().add_documents(docs, allow_update, batch_size, store_text)
+        if hashes := {node.node_id: node.hash for node in docs if node.source_node is None}:
+            chunked = self.stamps(list(hashes))
+            self._mark("whole", {key: hashes[key] for key in hashes if key not in chunked})
+
+    def _leftovers(self) -> Leftovers:
+        return Leftovers(self, self._indexes)
+
+    def is_unused(self) -> bool:
+        """Whether nothing has been added to it."""
+        return self._values.is_empty(self._metadata_collection)
+
+    def copies_among(self, ids: list[str]) -> set[str]:
+        """Those of the ids under which a node was added to the docstore."""
+        return set(self._values.get_many(ids, self._node_collection))
 
     def stamps(self, doc_ids: list[str] | None = None) -> dict[str, str | None]:
         """For each of the documents that has chunks, the hash on its first, in one pass."""
@@ -67,30 +116,56 @@ class HEIDocumentStore(KVDocumentStore):
 
     def get_all_document_hashes(self) -> dict[str, str]:
         """The id for each hash. It reads every record."""
-        stamps = self.stamps()
+        stamps, listed = self.stamps(), self._leftovers().listed
         hashes = {
             key: entry["doc_hash"]
             for key, entry in self._values.get_all(self._metadata_collection).items()
-            if entry.get("ref_doc_id", key) in stamps or "chunkless" in entry
+            # A pipeline may delete what it finds here, so other indexes' nodes are left out.
+            if "doc_hash" in entry and (key in stamps or key not in listed)
+            if entry.get("ref_doc_id", key) in stamps or entry.keys() & {"chunkless", "whole"}
         } | {key: stamped for key, stamped in stamps.items() if stamped}
         return {value: key for key, value in hashes.items()}
 
-    def set_chunkless(self, hashes: Mapping[str, str]) -> None:
-        """Set the hashes of documents that are meant to have no chunks, such as empty ones."""
-        entries = [(key, {"doc_hash": value, "chunkless": True}) for key, value in hashes.items()]
+    def note_written(self, doc_ids: list[str], chunkless: Mapping[str, str]) -> None:
+        """The index has replaced these documents, and some, such as empty ones, have no chunks."""
+        entries = self._values.get_many(doc_ids, self._metadata_collection)
+        copies = self.copies_among(list(entries))
+        outdated = [key for key in entries if key not in copies and not self.ref_doc_exists(key)]
+        self._values.delete_all(outdated, self._metadata_collection)
+        self._mark("chunkless", chunkless)
+
+    def _mark(self, mark: str, hashes: Mapping[str, str]) -> None:
+        entries = [(key, {"doc_hash": value, mark: True}) for key, value in hashes.items()]
         self._values.put_all(entries, self._metadata_collection)
 
     def delete_document(self, doc_id: str, raise_error: bool = True) -> None:
-        """Delete what was added to the docstore under this id. The collection keeps its nodes."""
+        """Delete what was added to the docstore under this id. The collection keeps its chunks."""
         if raise_error and not (self.get_document_hash(doc_id) or self.document_exists(doc_id)):
             raise _missing(doc_id)
         super().delete_document(doc_id, raise_error=False)
+        # The async methods of a `DocumentSummaryIndex` leave a summary's vector behind.
+        if self._collection.get([doc_id]) and doc_id in self._indexes.summary_ids():
+            self._collection.delete([doc_id])
 
     def delete_ref_doc(self, ref_doc_id: str, raise_error: bool = True) -> None:
         if self.ref_doc_exists(ref_doc_id):
             super().delete_ref_doc(ref_doc_id)
         else:
             self.delete_document(ref_doc_id, raise_error)
+        if self._first_chunk(ref_doc_id):
+            self._values.put(ref_doc_id, {"dropped": True}, self._metadata_collection)
+
+    async def async_add_documents(
+        self,
+        docs: Sequence[BaseNode],
+        allow_update: bool = True,
+        batch_size: int | None = None,
+        store_text: bool = True,
+    ) -> None:
+        await to_thread(self.add_documents, docs, allow_update, batch_size, store_text)
+
+    async def aset_document_hash(self, doc_id: str, doc_hash: str) -> None:
+        await to_thread(self.set_document_hash, doc_id, doc_hash)
 
     async def aget_document(self, doc_id: str, raise_error: bool = True) -> BaseNode | None:
         return await to_thread(self.get_document, doc_id, raise_error)
@@ -114,41 +189,3 @@ class HEIDocumentStore(KVDocumentStore):
 def _missing(doc_id: str) -> InputError:
     """LlamaIndex's callers expect a `ValueError`."""
     return InputError(f"There is no document or node {doc_id!r}.")
-
-
-class HEIIndexStore(KVIndexStore):
-    """The index store for a collection.
-
-    Any collection is a vector index, so one that has no struct is given a blank one, and opening an
-    index writes nothing.
-    """
-
-    def __init__(self, collection: Collection) -> None:
-        self._records = collection
-        super().__init__(HEIKVStore(collection))
-
-    def index_structs(self) -> list[IndexStruct]:
-        stored = super().index_structs()
-        described = any(isinstance(struct, IndexDict) for struct in stored)
-        return stored if described or (stored and not self._records.count()) else [*stored, blank()]
-
-    def get_index_struct(self, struct_id: str | None = None) -> IndexStruct | None:
-        stored = super().get_index_struct(struct_id)
-        return blank() if stored is None and struct_id == DEFAULT_INDEX_ID else stored
-
-    def add_index_struct(self, index_struct: IndexStruct) -> None:
-        if index_struct != self.get_index_struct(index_struct.index_id):
-            super().add_index_struct(index_struct)
-
-    async def async_index_structs(self) -> list[IndexStruct]:
-        return await to_thread(self.index_structs)
-
-    async def aget_index_struct(self, struct_id: str | None = None) -> IndexStruct | None:
-        return await to_thread(self.get_index_struct, struct_id)
-
-    async def async_add_index_struct(self, index_struct: IndexStruct) -> None:
-        await to_thread(self.add_index_struct, index_struct)
-
-
-def blank() -> IndexDict:
-    return IndexDict(index_id=DEFAULT_INDEX_ID)

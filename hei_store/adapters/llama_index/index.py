@@ -3,7 +3,7 @@
 import os
 from asyncio import to_thread
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
 from hashlib import sha256
 from typing import Any, Self
@@ -19,16 +19,18 @@ from llama_index.core.schema import BaseNode, Document, IndexNode, MetadataMode,
 from llama_index.core.storage.docstore.types import RefDocInfo
 from llama_index.core.vector_stores.types import BasePydanticVectorStore
 
-from hei_store.adapters.llama_index.docstore import blank
+from hei_store.adapters.llama_index.docstore import HEIDocumentStore
 from hei_store.adapters.llama_index.embeddings import embedder_of
 from hei_store.adapters.llama_index.filters import unsplit
-from hei_store.adapters.llama_index.nodes import document_of, records_of, stamp
+from hei_store.adapters.llama_index.index_store import blank
+from hei_store.adapters.llama_index.nodes import document_of, node_of, records_of, stamp
 from hei_store.adapters.llama_index.retriever import (
     HEIRetriever,
     MaxSimRetriever,
     take_store_options,
 )
 from hei_store.adapters.llama_index.store import HEIVectorStore
+from hei_store.adapters.llama_index.versions import Leftovers
 from hei_store.adapters.opening import Location, check_writable
 from hei_store.batches import check_records
 from hei_store.core.config import whole_number
@@ -180,23 +182,23 @@ class HEIVectorStoreIndex(VectorStoreIndex):
 
     def insert_nodes(self, nodes: Sequence[BaseNode], **insert_kwargs: Any) -> None:
         with self._callback_manager.as_trace("insert_nodes"):
-            self._put(nodes, {})
+            self._put(nodes, ())
 
     async def ainsert_nodes(self, nodes: Sequence[BaseNode], **insert_kwargs: Any) -> None:
         with self._callback_manager.as_trace("insert_nodes"):
-            await self._aput(nodes, {})
+            await self._aput(nodes, ())
 
-    def _put(self, nodes: Sequence[BaseNode], hashes: dict[str, str]) -> None:
-        """Write the nodes, as the only chunks of the documents that have these hashes."""
+    def _put(self, nodes: Sequence[BaseNode], documents: Sequence[Document]) -> None:
+        """Write the nodes, as the only chunks of these documents."""
         if self._use_async:
-            asyncio_run(self._aput(nodes, hashes))
+            asyncio_run(self._aput(nodes, documents))
             return
         records, waiting, job = self._checked(nodes)
         with job:
             job.run(self._embed_model.get_text_embedding_batch)
-            self._write(records, waiting, job, hashes)
+            self._write(records, waiting, job, documents)
 
-    async def _aput(self, nodes: Sequence[BaseNode], hashes: dict[str, str]) -> None:
+    async def _aput(self, nodes: Sequence[BaseNode], documents: Sequence[Document]) -> None:
         model = self._embed_model
         at_once = max(1, self._insert_batch_size // model.embed_batch_size)
         if model.num_workers and model.num_workers > 1:
@@ -204,7 +206,7 @@ class HEIVectorStoreIndex(VectorStoreIndex):
         records, waiting, job = await to_thread(self._checked, nodes)
         with job:
             await job.arun(model.aget_text_embedding_batch, at_once)
-            await to_thread(self._write, records, waiting, job, hashes)
+            await to_thread(self._write, records, waiting, job, documents)
 
     def _checked(self, nodes: Sequence[BaseNode]) -> tuple[list[Record], list[Record], Job]:
         """The records, those that lack a vector, and their job. Faults show before it is paid."""
@@ -227,17 +229,34 @@ class HEIVectorStoreIndex(VectorStoreIndex):
         return records, waiting, job
 
     def _write(
-        self, records: list[Record], waiting: list[Record], job: Job, hashes: dict[str, str]
+        self, records: list[Record], waiting: list[Record], job: Job, documents: Sequence[Document]
     ) -> None:
         for record, vector in zip(waiting, job.vectors(), strict=True):
             record.vector = vector
-        collection = self._vector_store.client
+        collection, hashes = self._vector_store.client, _hashes_of(documents)
         chunkless = stamp(records, hashes) if hashes else {}
+        is_shared = not (isinstance(self._docstore, HEIDocumentStore) and self._hashes.is_unused())
+        replaced = self._hashes.stamps(list(hashes)) if is_shared and hashes else {}
         collection.put(records, replacing=list(hashes))
-        if hashes:
-            if old := unsplit(collection, hashes.keys() - {record.id for record in records}):
-                collection.delete(old)
-            self._hashes.set_chunkless(chunkless)
+        if hashes and (old := unsplit(collection, hashes.keys() - {r.id for r in records})):
+            collection.delete(old)
+        if is_shared:
+            self._update_docstore(records, replaced, {document.hash for document in documents})
+        if is_shared or chunkless:
+            self._hashes.note_written(list(hashes), chunkless)
+
+    def _update_docstore(
+        self, records: list[Record], replaced: Iterable[str], current: set[str]
+    ) -> None:
+        """Leave no earlier version of these records, or of the `replaced` documents."""
+        copies = self._hashes.copies_among([record.id for record in records])
+        self._hashes.add_documents([node_of(record) for record in records if record.id in copies])
+        leftovers = self._leftovers()
+        for key in replaced:
+            leftovers.remove(key, lambda made_from: made_from not in current)
+
+    def _leftovers(self) -> Leftovers:
+        return Leftovers(self._docstore, self._storage_context.index_store)
 
     # Writing documents
 
@@ -284,32 +303,54 @@ class HEIVectorStoreIndex(VectorStoreIndex):
 
     def _put_documents(self, documents: Sequence[Document], options: dict[str, Any]) -> None:
         documents = listed("documents", documents)
-        if hashes := _hashes_of(documents):
+        if _hashes_of(documents):
             self._check_ready()  # transformations may call models too
             options = {"show_progress": self._show_progress} | options
             nodes = run_transformations(documents, self._transformations, **options)
-            self._put(nodes, hashes)
+            self._put(nodes, documents)
 
     async def _aput_documents(self, documents: Sequence[Document], options: dict[str, Any]) -> None:
-        if hashes := _hashes_of(documents):
+        if _hashes_of(documents):
             await to_thread(self._check_ready)
             options = {"show_progress": self._show_progress} | options
             nodes = await arun_transformations(documents, self._transformations, **options)
-            await self._aput(nodes, hashes)
+            await self._aput(nodes, documents)
 
     # Deleting
 
     def delete_ref_doc(
         self, ref_doc_id: str, delete_from_docstore: bool = False, **delete_kwargs: Any
     ) -> None:
-        """Delete a document's chunks, and its copy in the docstore, which would be left stale."""
+        """Delete a document's chunks, and a pipeline's copy of it, which would be left stale.
+
+        Its other nodes in the docstore, which other indexes may need, go only if that is asked.
+        """
         self._vector_store.delete(ref_doc_id, **delete_kwargs)
-        self._docstore.delete_ref_doc(ref_doc_id, raise_error=False)
+        if delete_from_docstore:
+            self._docstore.delete_ref_doc(ref_doc_id, raise_error=False)
+        elif not (
+            self._docstore.get_ref_doc_info(ref_doc_id) or ref_doc_id in self._leftovers().listed
+        ):
+            self._docstore.delete_document(ref_doc_id, raise_error=False)
 
     async def adelete_ref_doc(
         self, ref_doc_id: str, delete_from_docstore: bool = False, **delete_kwargs: Any
     ) -> None:
-        await to_thread(self.delete_ref_doc, ref_doc_id, **delete_kwargs)
+        await to_thread(self.delete_ref_doc, ref_doc_id, delete_from_docstore, **delete_kwargs)
+
+    def delete_nodes(
+        self, node_ids: list[str], delete_from_docstore: bool = False, **delete_kwargs: Any
+    ) -> None:
+        if delete_from_docstore and delete_kwargs.get("filters") is not None:
+            node_ids = [n.node_id for n in self._vector_store.get_nodes(node_ids, **delete_kwargs)]
+        self._vector_store.delete_nodes(node_ids, **delete_kwargs)
+        for key in node_ids if delete_from_docstore else ():
+            self._docstore.delete_document(key, raise_error=False)
+
+    async def adelete_nodes(
+        self, node_ids: list[str], delete_from_docstore: bool = False, **delete_kwargs: Any
+    ) -> None:
+        await to_thread(self.delete_nodes, node_ids, delete_from_docstore, **delete_kwargs)
 
     def close(self) -> None:
         self._vector_store.close()

@@ -28,6 +28,10 @@ class HEIKVStore(BaseKVStore):
     def __init__(self, collection: Collection) -> None:
         self._collection = collection
 
+    @property
+    def client(self) -> Collection:
+        return self._collection
+
     def _entries(self, namespace: str) -> Entries:
         return self._collection.entries(f"llama_index/{namespace}")
 
@@ -46,14 +50,23 @@ class HEIKVStore(BaseKVStore):
             self._entries(collection).put(entries)
 
     def get(self, key: str, collection: str = DEFAULT_COLLECTION) -> Value | None:
-        entry = self._entries(collection).get([key]).get(key)
-        return None if entry is None else metadata.loads(entry.value)
+        return self.get_many([key], collection).get(key)
+
+    def get_many(self, keys: list[str], collection: str = DEFAULT_COLLECTION) -> dict[str, Value]:
+        found = self._entries(collection).get(keys)
+        return {key: metadata.loads(entry.value) for key, entry in found.items()}
+
+    def is_empty(self, collection: str = DEFAULT_COLLECTION) -> bool:
+        return not self._entries(collection).find(limit=1)
 
     def get_all(self, collection: str = DEFAULT_COLLECTION) -> dict[str, Value]:
         return {e.key: metadata.loads(e.value) for e in self._entries(collection).find()}
 
     def delete(self, key: str, collection: str = DEFAULT_COLLECTION) -> bool:
-        return bool(self._entries(collection).delete([key]))
+        return bool(self.delete_all([key], collection))
+
+    def delete_all(self, keys: list[str], collection: str = DEFAULT_COLLECTION) -> int:
+        return self._entries(collection).delete(keys) if keys else 0
 
     async def aput(self, key: str, val: Value, collection: str = DEFAULT_COLLECTION) -> None:
         await to_thread(self.put, key, val, collection)

@@ -12,6 +12,7 @@ from fsspec.implementations.local import LocalFileSystem  # type: ignore[import-
 from llama_index.core import StorageContext
 from llama_index.core.base.embeddings.base import BaseEmbedding
 from llama_index.core.schema import BaseNode
+from llama_index.core.vector_stores import SimpleVectorStore
 from llama_index.core.vector_stores.types import (
     DEFAULT_PERSIST_DIR,
     BasePydanticVectorStore,
@@ -20,7 +21,7 @@ from llama_index.core.vector_stores.types import (
 )
 from pydantic import Field, PrivateAttr
 
-from hei_store.adapters.llama_index.docstore import HEIDocumentStore, HEIIndexStore
+from hei_store.adapters.llama_index.docstore import HEIDocumentStore
 from hei_store.adapters.llama_index.embeddings import embedder_of
 from hei_store.adapters.llama_index.filters import (
     NodeFilter,
@@ -29,6 +30,8 @@ from hei_store.adapters.llama_index.filters import (
     unsplit,
     with_ids,
 )
+from hei_store.adapters.llama_index.graphs import HEIGraphStore, HEIPropertyGraphStore
+from hei_store.adapters.llama_index.index_store import HEIIndexStore
 from hei_store.adapters.llama_index.nodes import node_of, records_of
 from hei_store.adapters.llama_index.search import search
 from hei_store.adapters.opening import Location, open_collection, refuse_arguments
@@ -108,9 +111,15 @@ class HEIVectorStore(BasePydanticVectorStore):
         return HEIDocumentStore(self.client)
 
     def storage_context(self, **others: Any) -> StorageContext:
-        """This store with its docstore and index store, and any `others`, such as `image_store`."""
-        others = {"docstore": self.docstore, "index_store": HEIIndexStore(self.client)} | others
-        return StorageContext.from_defaults(vector_store=self, **others)
+        """This store with the file's docstore, index store and graph stores, and any `others`."""
+        ours: dict[str, Any] = {
+            "docstore": self.docstore,
+            "index_store": HEIIndexStore(self.client),
+            "graph_store": HEIGraphStore(self.client),
+            "property_graph_store": HEIPropertyGraphStore(self.client),
+            "image_store": _NoImageStore(),
+        }
+        return StorageContext.from_defaults(vector_store=self, **ours | others)
 
     def add(self, nodes: Sequence[BaseNode], **kwargs: Any) -> list[str]:
         """Add all of the nodes or none, replacing any with the same ids. Return the ids.
@@ -251,6 +260,16 @@ class HEIVectorStore(BasePydanticVectorStore):
         twin = self.__copy__()
         twin._client, twin._owns_client = deepcopy(self.client, memo), True
         return twin
+
+
+class _NoImageStore(SimpleVectorStore):
+    """LlamaIndex's default would hold images in memory, where no retriever finds them."""
+
+    def add(self, nodes: Sequence[BaseNode], **add_kwargs: Any) -> list[str]:
+        raise InputError(
+            "Images need a collection of their own. Use"
+            ' store.storage_context(image_store=HEIVectorStore(path, "images")).'
+        )
 
 
 def _refuse(unknown: dict[str, Any]) -> None:
