@@ -2,6 +2,8 @@
 
 import os
 from collections.abc import Iterable
+from contextlib import ExitStack
+from copy import copy
 from typing import Any, cast
 
 from hei_store.collection import Collection
@@ -45,9 +47,13 @@ def open_collection(
     if settings != _DEFAULTS:
         raise InputError(f"{path!r} is already open. Give its settings when opening it.")
     collection = cast(Collection, path)
-    if embedder is not None:
-        collection.expect_model(embedder)
-    return collection, False
+    if embedder is None or collection.expect_model(embedder):
+        return collection, False
+    with ExitStack() as on_error:
+        twin = on_error.enter_context(copy(collection))
+        twin.use_model(embedder)
+        on_error.pop_all()
+    return twin, True
 
 
 def check_writable(collection: Collection) -> None:

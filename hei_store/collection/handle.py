@@ -108,12 +108,16 @@ class Handle:
             contract.check_model(self._latest_header())
         self._contract = contract
 
-    def expect_model(self, embedder: Embedder) -> None:
-        """`use_model` without calling the model yet, unless it would displace another."""
+    def expect_model(self, embedder: Embedder) -> bool:
+        """`use_model`, but on a handle that has no other embedder the model is not called yet.
+
+        Returns False, and does nothing, if that would let another embedder off its own check.
+        """
         if self._contract.embedder in (None, embedder):
             self._contract = self._contract.for_model(embedder)
-        else:
+        elif self._contract.is_settled:
             self.use_model(embedder)
+        return self._contract.embedder == embedder
 
     def entries(self, namespace: str) -> Entries:
         """A key-value table in the same file, for an adapter's bookkeeping."""

@@ -59,6 +59,16 @@ def test_rows_without_a_fingerprint_tell_which_model_made_them(path):
     assert_only_admits(path, Service())
 
 
+def test_each_store_on_one_collection_is_held_to_its_own_model(path):
+    HEIVectorStore.from_texts(["owls"], Service(), path=path).close()
+    with Collection(path) as shared:
+        wrong = HEIVectorStore(Service(seed=1), shared)
+        with HEIVectorStore(Service(), shared) as right:
+            assert right.similarity_search("owls")
+            with pytest.raises(MismatchError):
+                wrong.similarity_search("owls")
+
+
 def test_reads_and_deletes_that_need_no_vector_do_not_call_the_model(path):
     options = {"path": path, "embed_model": ForLlamaIndex(service=Service())}
     HEIVectorStoreIndex.from_documents(library(), transformations=[Lines()], **options).close()

@@ -12,6 +12,7 @@ from llama_index.core import (
     MockEmbedding,
     PropertyGraphIndex,
     Settings,
+    StorageContext,
     SummaryIndex,
     TreeIndex,
     VectorStoreIndex,
