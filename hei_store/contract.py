@@ -31,7 +31,7 @@ class Contract:
         label: str,
         config: HEIConfig,
         embedder: Embedder | None,
-        oldest: Callable[[], Iterable[Record]] = tuple,
+        oldest: Callable[[], Iterable[Record]],
     ) -> None:
         self._label, self._config, self.embedder, self._oldest = label, config, embedder, oldest
         self._accepted: str | None = None  # the stored fingerprint that the embedder has matched
@@ -86,7 +86,7 @@ class Contract:
                 f" {what} has {dimension} dimensions."
             )
 
-    def model_to_record(self, dimension: int, texts: Iterable[str | None] = ("?",)) -> str | None:
+    def model_to_record(self, dimension: int, texts: Iterable[str | None]) -> str | None:
         """The fingerprint to store with vectors of this dimension, if there is one to be had.
 
         If the model fails, vectors that have been paid for are still written, provided that they

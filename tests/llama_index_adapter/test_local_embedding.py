@@ -38,4 +38,4 @@ def test_a_shared_embeddings_cache_does_not_hide_a_change_of_model(path):
     first, second = (Words(model_name=name, embeddings_cache=cache) for name in "ab")
     HEIVectorStoreIndex.from_documents(library(), path=path, embed_model=first).close()
     with pytest.raises(MismatchError):
-        HEIVectorStoreIndex(path=path, embed_model=second)
+        HEIVectorStoreIndex(path=path, embed_model=second).as_retriever()

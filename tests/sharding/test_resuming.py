@@ -1,0 +1,16 @@
+import pytest
+
+from hei_store import HEIVectorStore
+from hei_store.storage.entries import KEPT
+from tests.embedding.service import Service
+
+
+def test_a_retry_on_shards_uses_the_vectors_that_were_paid_for(sharded):
+    texts = [f"text {n}" for n in range(100)]
+    store = HEIVectorStore(service := Service(quota=80), sharded, check_model=False)
+    with pytest.raises(ConnectionError):
+        store.add_texts(texts, batch_size=20)
+    assert sharded.count() == 0
+    service.quota = None
+    store.add_texts(texts, batch_size=20)
+    assert (sharded.count(), len(service.bill), sharded.entries(KEPT).find()) == (100, 102, [])
