@@ -18,7 +18,7 @@ from pathlib import Path
 from typing import Any, cast
 
 from hei_store.errors import InputError, NotFoundError, StorageError
-from hei_store.storage import aliases, forks, log, schema
+from hei_store.storage import aliases, blanking, forks, log, schema
 from hei_store.storage.staging import staged
 
 _READ_TIMEOUT_MS = 60_000  # readers wait only for another process's recovery or final checkpoint
@@ -44,10 +44,17 @@ class _Current(threading.local):
     sql: _Connection | None = None
 
 
-def _close_all(idle: list[_Connection]) -> None:
-    with suppress(IndexError):
-        while True:
-            idle.pop().close()
+class _Idle(list[_Connection]):
+    """The connections that are not in use."""
+
+    store: tuple[Path, os.stat_result] | None = None  # once the file is known to be ours to write
+
+    def close(self) -> None:
+        with suppress(IndexError):
+            while True:
+                with closing(self.pop()) as sql, suppress(sqlite3.Error, OSError):
+                    if self.store and not self:
+                        blanking.blank_if_last(sql, *self.store)
 
 
 def _stamp(path: Path) -> tuple[int, int]:
@@ -84,12 +91,12 @@ class Database:
         self._second_name: str | None = None
         self._unvetted = False  # whether to look for `schema.is_erased` at the next write
         self._memory: _Connection | None = None
-        self._idle: list[_Connection] = []
+        self._idle = _Idle()
         self._turn: AbstractContextManager[Any] = threading.RLock() if in_memory else nullcontext()
         self._current = _Current()
         forks.register(self)
         # So that a program which never calls `close` still leaves one whole file.
-        weakref.finalize(self, _close_all, self._idle).atexit = not in_memory
+        weakref.finalize(self, self._idle.close).atexit = not in_memory
         try:
             self._open(create and not read_only)
         except BaseException:
@@ -114,6 +121,8 @@ class Database:
                 raise StorageError(f"{self.label} has an older format. Open it once for writing.")
             self.write(lambda sql: schema.upgrade(sql, self.label))
         self._unvetted = version > 0
+        if self.path and self._file and self._is_writable():
+            self._idle.store = self.path, self._file
 
     def _find(self, path: Path, create: bool) -> os.stat_result:
         if path.is_dir():
@@ -329,7 +338,7 @@ class Database:
 
     def _rewrite(self) -> None:
         self._using(lambda sql: self._patiently(sql, "VACUUM"))
-        self.write(schema.mark_erased)
+        self.write(lambda sql: schema.note(sql, "erased", "rewritten"))
 
     def vacuum(self) -> None:
         """Rewrite the file without its free space, and empty the log of what was deleted."""
@@ -350,6 +359,7 @@ class Database:
                     sql.backup(duplicate)
                     if not schema.is_erased(duplicate):
                         duplicate.execute("VACUUM")
+                blanking.blank(partial)
                 if self.path:
                     partial.chmod(self.path.stat().st_mode | 0o200)
 
@@ -361,10 +371,13 @@ class Database:
     def disconnect(self) -> None:
         """Close the idle connections, unless one of them is the store itself."""
         if self.path or self._closed:
-            _close_all(self._idle)
+            self._idle.close()
 
     def close(self) -> None:
         """Close every connection; one that is in use closes when its transaction ends."""
+        if self._idle.store and not (self._idle or self._closed or self.in_transaction):
+            with suppress(StorageError):  # reconnect after a fork, to fold in what children wrote
+                self.read(schema.is_erased)
         self._closed = True
         with forks.this_thread.lock:
             self.disconnect()

@@ -24,7 +24,7 @@ class Outcome(NamedTuple):
 
 
 def checkpoint(sql: Connection, guard: Connection, mode: Mode) -> Outcome:
-    """The only way to run a checkpoint. `guard` is another connection, which has run `BEGIN`.
+    """A checkpoint beside other users. `guard` is another connection, which has run `BEGIN`.
 
     Before SQLite 3.51.3, a checkpoint that misses another connection's restart of the log marks
     pages as folded that are not (the "WAL-reset bug"). Every mode can, as each carries on without

@@ -2,12 +2,15 @@
 
 import sqlite3
 from collections.abc import Callable
+from typing import Literal
 
 from hei_store.errors import StorageError
 
 APPLICATION_ID = int.from_bytes(b"HEIs")
 PAGE_SIZE = 8192
 ARRAY_TABLES = "generations", "codes", "postings", "words", "calibrations", "queries"
+type Note = Literal["erased", "rewritten"]  # about the whole file; no collection is number 0
+_NOTE = "entries WHERE collection = 0 AND namespace = 'file' AND key = ?"
 
 
 def _format_1(sql: sqlite3.Connection) -> None:
@@ -91,13 +94,17 @@ def version_of(sql: sqlite3.Connection, label: str) -> int:
 
 def is_erased(sql: sqlite3.Connection) -> bool:
     """Whether the file's free space is blank. The first release left deleted text there."""
-    return bool(sql.execute("SELECT 1 FROM entries WHERE collection = 0").fetchall())
+    return bool(sql.execute(f"SELECT 1 FROM {_NOTE}", ("erased",)).fetchall())
 
 
-def mark_erased(sql: sqlite3.Connection) -> None:
-    sql.execute(
-        "INSERT OR IGNORE INTO entries (collection, namespace, key) VALUES (0, 'file', 'erased')"
-    )
+def note(sql: sqlite3.Connection, *keys: Note) -> None:
+    statement = "INSERT OR IGNORE INTO entries (collection, namespace, key) VALUES (0, 'file', ?)"
+    sql.executemany(statement, zip(keys))
+
+
+def take_note(sql: sqlite3.Connection, key: Note) -> bool:
+    """Remove a note, and return whether it was there."""
+    return sql.execute(f"DELETE FROM {_NOTE}", (key,)).rowcount > 0
 
 
 def file_problems(sql: sqlite3.Connection) -> tuple[str, ...]:
@@ -112,6 +119,6 @@ def upgrade(sql: sqlite3.Connection, label: str) -> None:
     for migration in MIGRATIONS[version:]:
         migration(sql)
     if not version:
-        mark_erased(sql)
+        note(sql, "erased")
     sql.execute(f"PRAGMA application_id = {APPLICATION_ID}")
     sql.execute(f"PRAGMA user_version = {len(MIGRATIONS)}")
