@@ -12,6 +12,7 @@ import numpy as np
 from hei_store.core.arrays import Array
 from hei_store.errors import NotFoundError, needs_extra
 from hei_store.model import Embedder
+from hei_store.plain import mended
 
 DEFAULT_MODEL = "sentence-transformers/all-MiniLM-L6-v2"
 DEFAULT_RERANKER = "cross-encoder/ms-marco-MiniLM-L6-v2"
@@ -56,11 +57,6 @@ def _load(
         return load(name, device=device)
     except (OSError, ValueError) as error:
         raise NotFoundError(f"Cannot load the model {name}: {error}") from error
-
-
-def _encodable(text: str) -> str:
-    """Tokenizers refuse the lone surrogates that PDF extractors leave, so those become U+FFFD."""
-    return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
 
 
 class _Local:
@@ -114,14 +110,14 @@ class LocalModel(_Local):
             if prompt is None:
                 prompt = next(filter(None, prompts), None)
             vectors = self.transformer.encode_document(
-                list(map(_encodable, texts)), prompt=prompt, show_progress_bar=False
+                list(map(mended, texts)), prompt=prompt, show_progress_bar=False
             )
         return np.asarray(vectors, np.float32)
 
     def embed_queries(self, texts: list[str]) -> Array:
         with self._lock:
             vectors = self.transformer.encode_query(
-                list(map(_encodable, texts)), prompt=self.query_prompt, show_progress_bar=False
+                list(map(mended, texts)), prompt=self.query_prompt, show_progress_bar=False
             )
         return np.asarray(vectors, np.float32)
 
@@ -147,6 +143,6 @@ class LocalReranker(_Local):
         with self._lock:
             if self._transformer is None:
                 self._transformer = _load("CrossEncoder", self.name, self.device)
-            pairs = [(_encodable(question), _encodable(passage)) for passage in passages]
+            pairs = [(mended(question), mended(passage)) for passage in passages]
             scores: list[float] = self._transformer.predict(pairs, show_progress_bar=False).tolist()
         return scores
