@@ -8,7 +8,8 @@ TESTS ?=
 OWN_UV := .uv/bin/uv
 UV := $(shell uv --version >/dev/null 2>&1 && echo uv || echo $(OWN_UV))
 CREATE = $(UV) venv --quiet --allow-existing "$(abspath $(VENV))"
-INSTALL = $(UV) pip install --python $(VENV) --constraints constraints.txt --editable
+# As a requirement, the project is built again only after a change, so later runs need no network.
+INSTALL = echo "-e .[$1]" | $(UV) pip install --python $(VENV) --constraints constraints.txt -r -
 
 # Passed to the shell as variables, so that any character may appear in them.
 override DOCS := $(value DOCS)
@@ -19,7 +20,7 @@ export DOCS Q
 
 demo: DOWNLOADS = --no-python-downloads
 demo: python
-	$(INSTALL) ".[index]"
+	$(call INSTALL,index)
 	@folder=$$(mktemp -d) && trap 'rm -rf "$$folder"' EXIT && \
 	$(VENV)/bin/hei index --store "$$folder/demo.hei" -- "$$DOCS" && \
 	$(VENV)/bin/hei search --store "$$folder/demo.hei" -- "$$Q"
@@ -33,7 +34,7 @@ lint: dev
 	$(VENV)/bin/mypy
 
 benchmark: python
-	$(INSTALL) ".[benchmarks]"
+	$(call INSTALL,benchmarks)
 	$(VENV)/bin/python -m benchmarks $(VECTORS) $(SUITES) $(if $(DATA),--data $(DATA))
 
 constraints: $(filter $(OWN_UV),$(UV))
@@ -41,7 +42,7 @@ constraints: $(filter $(OWN_UV),$(UV))
 		--custom-compile-command "make constraints" --output-file constraints.txt
 
 dev: python
-	$(INSTALL) ".[dev]"
+	$(call INSTALL,dev)
 
 # Where pyenv lacks the version in .python-version, none of its commands run in this folder. So the
 # two rules below look for any other Python from the root.
