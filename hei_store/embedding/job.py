@@ -3,7 +3,7 @@
 import asyncio
 import threading
 from collections import defaultdict, deque
-from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import batched, count, groupby
 from typing import Any, Self
@@ -14,7 +14,7 @@ from hei_store.collection import Collection
 from hei_store.core.arrays import Array
 from hei_store.embedding.journal import PAGE, Journal, expire, recover, vector_of
 from hei_store.embedding.passages import key_of
-from hei_store.embedding.vectors import floats_of
+from hei_store.embedding.vectors import floats_of, packed_lists
 from hei_store.errors import InputError, MismatchError, StorageError
 from hei_store.model import difference
 from hei_store.progress import Progress
@@ -143,8 +143,10 @@ class Job:
 
     # Gathering
 
-    def _checked(self, rows: list[int], vectors: Iterable[Any]) -> Array:
-        packed = bytearray().join(map(self._packed, rows, vectors, strict=True))
+    def _checked(self, rows: list[int], vectors: Sequence[Any]) -> Array:
+        packed = packed_lists(vectors, self._dimension) if self._dimension else None
+        if packed is None:
+            packed = bytearray().join(map(self._packed, rows, vectors, strict=True))
         return np.ndarray((len(rows), self._dimension or 0), np.float32, packed)
 
     def _packed(self, row: int, values: Any) -> bytes:

@@ -94,7 +94,7 @@ def test_a_failed_update_keeps_the_old_document(index):
 
 
 def test_bad_metadata_is_refused_before_the_model_is_paid(index, model):
-    documents = [Document(text="fine"), Document(text="bad", metadata={"tags": {1}})]
+    documents = [Document(text="fine"), Document(text="bad", metadata={"tags": object()})]
     with pytest.raises(InputError, match="'tags'"):
         index.refresh_ref_docs(documents)
     assert model.seen == [] and len(index.ref_doc_info) == 3
