@@ -1,5 +1,6 @@
 from datetime import date
 
+import numpy as np
 import pytest
 from llama_index.core import Document, SummaryIndex, VectorStoreIndex, load_index_from_storage
 from llama_index.core.callbacks import CallbackManager, TokenCountingHandler
@@ -240,3 +241,10 @@ def test_a_misplaced_argument_is_refused(store, model, path):
         HEIVectorStoreIndex.from_documents(library(), embed_model=model, persist_dir="x")
     with pytest.raises(InputError, match="Give path"):
         HEIVectorStoreIndex(path=path, storage_context=store.storage_context(), embed_model=model)
+
+
+def test_a_chunk_and_its_link_may_each_have_an_array_in_their_metadata(index):
+    (chunk,) = Lines()([Document(text="tides", metadata={"box": np.arange(3)})])
+    chunk.metadata = {"box": np.arange(3)}
+    index.insert_nodes([chunk])
+    assert list(index.docstore.get_node(chunk.id_).source_node.metadata["box"]) == [0, 1, 2]

@@ -6,6 +6,7 @@ A record holds a node's id, text, metadata and source document. Whatever else di
 
 import json
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -93,9 +94,10 @@ def _dump(node: BaseNode) -> tuple[str, dict[str, Any]]:
 def _dump_link(link: RelatedNodeInfo, node: BaseNode) -> dict[str, Any]:
     """Splitters copy a document's metadata onto every link, so it is left out if it is the same."""
     fields = {"node_id": link.node_id, "node_type": link.node_type, "hash": link.hash}
-    if link.metadata != node.metadata:
-        fields["metadata"] = metadata.dumps(link.metadata)
-    return fields
+    with suppress(ValueError, TypeError):  # arrays and pandas' NA cannot say if they are equal
+        if link.metadata == node.metadata:
+            return fields
+    return fields | {"metadata": metadata.dumps(link.metadata)}
 
 
 def node_of(record: Record) -> BaseNode:
