@@ -16,6 +16,9 @@ override DOCS := $(value DOCS)
 override Q := $(value Q)
 export DOCS Q
 
+# uv installs no bytecode, so without a cache of it every process would compile PyTorch anew.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: demo test lint benchmark constraints dev python
 
 demo: DOWNLOADS = --no-python-downloads
