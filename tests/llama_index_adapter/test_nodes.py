@@ -121,7 +121,7 @@ def test_a_records_source_wins_over_its_payload():
         (TextNode(text="bare"), "Row 1 has no embedding"),
         (node("b", [float("nan"), 0]), "Row 1"),
         (node("b", [1, 2, 3]), "Row 1 has 3 dimensions"),
-        (node("b", tags={1}), "Row 1.*'tags'"),
+        (node("b", tags=object()), "Row 1.*'tags'"),
         (IndexNode(index_id="x", obj=object(), embedding=[1, 0]), "Row 1.*not serializable"),
     ],
 )
