@@ -10,6 +10,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike
 
+from hei_store.analysis.groups import similar_groups
 from hei_store.analysis.subjects import Data, Key, Subject, subject_of, target_of
 from hei_store.analysis.tables import table
 from hei_store.core.arrays import Array
@@ -35,11 +36,15 @@ class IndexQuality:
     p95_ms: float
     p99_ms: float
     plans: dict[str, int]  # how many queries took each plan
+    worst_group_recall: float  # the lowest recall of any group of similar queries
+    worst_group: list[int]  # the positions of that group's queries
 
     def __str__(self) -> str:
         latency = f"{self.p50_ms:.3f} / {self.p95_ms:.3f} / {self.p99_ms:.3f}"
+        worst = f"Recall of the worst group ({len(self.worst_group):,} similar queries)"
         figures = [
             (f"Recall@{self.k} against exact search", f"{self.recall:.4f}"),
+            (worst, f"{self.worst_group_recall:.4f}"),
             ("Gold recall", f"{self.gold_recall:.4f}"),
             ("Mean candidates", f"{self.candidates:,.0f} of {self.rows:,}"),
             ("Latency p50 / p95 / p99, ms", latency),
@@ -113,17 +118,21 @@ def run_trial(
         for (query, depth, row), wanted in zip(asked, gold, strict=True)
     ]
     p50, p95, p99 = np.percentile(milliseconds, [50, 95, 99]).tolist()
+    recalls = np.array(list(map(_recall, found, exact, strict=True)))
+    worst = min(similar_groups(queries), key=lambda group: recalls[group].mean())
     quality = IndexQuality(
         rows=subject.size,
         queries=len(queries),
         k=k,
-        recall=fmean(map(_recall, found, exact, strict=True)),
+        recall=fmean(recalls),
         gold_recall=fmean(pool.has_gold for pool in pools),
         candidates=fmean(pool.size for pool in pools),
         p50_ms=p50,
         p95_ms=p95,
         p99_ms=p99,
         plans=dict(Counter(pool.plan for pool in pools).most_common()),
+        worst_group_recall=fmean(recalls[worst]),
+        worst_group=worst.tolist(),
     )
     return Trial(quality, found, exact)
 

@@ -44,6 +44,27 @@ def test_the_figures_match_a_plain_count_for_each_kind_of_data(docs):
         assert f"{quality.recall:.4f}" in str(quality)
 
 
+def test_the_worst_group_shows_a_minority_that_the_mean_hides():
+    rng = np.random.default_rng(0)
+    answerable = VECTORS[:270] + 0.01 * rng.standard_normal((270, 48))
+    alike = -VECTORS.mean(0) + 0.05 * rng.standard_normal((30, 48))
+    queries = np.vstack([answerable, alike]).astype(np.float32)
+    quality = evaluate(VECTORS, queries, k=1, config=LOSSY)
+    assert quality.recall >= 0.85
+    assert set(range(270, 300)) <= set(quality.worst_group)
+    alone = evaluate(VECTORS, queries[quality.worst_group], k=1, config=LOSSY)
+    assert quality.worst_group_recall == pytest.approx(alone.recall)
+    assert quality.worst_group_recall < 0.6
+    assert f"{quality.worst_group_recall:.4f}" in str(quality)
+
+
+@pytest.mark.parametrize("count", [1, 39, 100])
+def test_identical_queries_are_one_group(count):
+    quality = evaluate(VECTORS, np.repeat(QUERIES[:1], count, axis=0), config=LOSSY)
+    assert quality.worst_group == list(range(count))
+    assert quality.worst_group_recall == quality.recall
+
+
 def test_a_filter_applies_to_both_searches(docs):
     quality = evaluate(docs, QUERIES, filter={"odd": 1})
     assert figures(quality) == pytest.approx(expected(np.arange(1, 500, 2)))
