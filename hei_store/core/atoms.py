@@ -54,30 +54,48 @@ def code_offset(code: Array) -> int:
     return i32(total * ZERO)  # type: ignore[no-any-return]
 
 
+@step
+def _gain(width: int) -> int:
+    """An argmax vectorises if the index rides in the value's low bits. This makes room for it."""
+    return i32(max(1, 2**26 // (127 * ZERO * width)))  # type: ignore[no-any-return]
+
+
+@step
+def first_pick(strength: Array, code: Array) -> int:
+    """The strongest atom. `strength` has the code's raw activations, and is left to `next_pick`."""
+    count, offset, gain, best = len(strength), code_offset(code), _gain(len(code)), i32(_TAKEN)
+    for a in range(count):
+        strength[a] = i32(i32(strength[a] - offset) * gain)
+        best = i32(max(best, i32((strength[a] & i32(-count)) | a)))
+    return best & (count - 1)  # type: ignore[no-any-return]
+
+
+@step
+def next_pick(atoms: Atoms, strength: Array, last: int) -> int:
+    """The strongest atom once the `last` takes `DAMPING` of its share from similar ones."""
+    count, like = len(strength), atoms.gram[last]
+    share, best = i32(max(strength[last], 0) * DAMPING / 127), i32(-(2**31))
+    strength[last] = _TAKEN
+    for a in range(count):
+        strength[a] = i32(strength[a] - i32(share * like[a]))
+        best = i32(max(best, i32((strength[a] & i32(-count)) | a)))
+    return best & (count - 1)  # type: ignore[no-any-return]
+
+
 @kernel
 def _select(atoms: Atoms, codes: Codes, features: Array, values: Array, work: Array) -> None:
-    """Pick each row's atoms greedily; a pick takes `DAMPING` of its share from similar atoms."""
-    count, width = len(atoms.gram), codes.int8.shape[1]
-    # An argmax vectorises if the index rides in the value's low bits. `gain` makes room for it.
-    gain, high_bits = i32(max(1, 2**26 // (127 * ZERO * width))), i32(-count)
+    width = codes.int8.shape[1]
+    unit = _gain(width) * atom_norm(width)
     for row in range(len(features)):
         if row % TILE_ROWS == 0:
             activate_rows(atoms.tiles, codes.int8, row, work)
-        strength, offset, best = work[row % TILE_ROWS], code_offset(codes.int8[row]), i32(_TAKEN)
-        for a in range(count):
-            strength[a] = i32(i32(strength[a] - offset) * gain)
-            best = i32(max(best, i32((strength[a] & high_bits) | a)))
+        strength = work[row % TILE_ROWS]
+        atom = first_pick(strength, codes.int8[row])
         for pick in range(features.shape[1]):
-            atom = best & (count - 1)
+            if pick:
+                atom = next_pick(atoms, strength, atom)
             features[row, pick] = atom
-            values[row, pick] = strength[atom] * codes.terms[row, SCALE] / (gain * atom_norm(width))
-            if pick == features.shape[1] - 1:
-                break
-            share, like = i32(max(strength[atom], 0) * DAMPING / 127), atoms.gram[atom]
-            strength[atom], best = _TAKEN, i32(-(2**31))
-            for a in range(count):
-                strength[a] = i32(strength[a] - i32(share * like[a]))
-                best = i32(max(best, i32((strength[a] & high_bits) | a)))
+            values[row, pick] = strength[atom] * codes.terms[row, SCALE] / unit
 
 
 def select(atoms: Atoms, codes: Codes, k: int) -> tuple[Array, Array]:

@@ -1,7 +1,7 @@
 """From the recall that a user asks for to the effort that delivers it.
 
 Sample queries are answered by a full scan. For each true neighbour we note how low a floor would
-have found it, and how much slack its sketch needed. A recall target then reads both off, at a
+have found it. A recall target then reads its depth off those notes, at a
 lower confidence bound.
 """
 
@@ -11,12 +11,12 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike
 
-from hei_store.core import neighbours, probes
+from hei_store.core import neighbours
 from hei_store.core.arrays import Array
 from hei_store.core.codes import Codes
-from hei_store.core.config import Metric
+from hei_store.core.config import DEFAULT_RECALL, Metric
 from hei_store.core.generation import Generation
-from hei_store.core.plan import EXACT, KS, NEVER, Plan
+from hei_store.core.plan import EXACT, KS, NEVER, Plan, expected_promise
 from hei_store.core.vectors import as_matrix
 from hei_store.errors import InputError
 
@@ -24,6 +24,7 @@ QUERIES = 1024
 MIN_QUERIES = 32
 MISSES = np.geomspace(0.0002, 0.5, 40)  # the shares of neighbours lost that the curves cover
 _PROBE_SHARE = 0.8  # of the misses that a target allows; sketches get the rest
+_FAR = 0.35  # of the usual closeness; hits below that owe their rank to chance or to their norms
 _MARGIN = 0.005  # real questions are a little harder than stored passages of the same closeness
 _CONFIDENCE = 1.64  # standard errors: 95%, one-sided
 _SIBLINGS, _SIBLING_GAP = 5, 0.1  # so many rows, this much closer than all others, are one document
@@ -33,7 +34,6 @@ class Calibration(NamedTuple):
     """Curves over `MISSES` for each of `KS` in turn, with infinity where the sample cannot tell."""
 
     depths: tuple[float, ...]
-    slacks: tuple[float, ...]
     easy: float
     hardest: float
     fit: float  # the queries' mean cosine to their strongest atoms, which falls as the data drifts
@@ -43,15 +43,21 @@ def plan_for(calibration: Calibration | None, recall: float, budget: int = 0) ->
     if recall == 1:
         return EXACT
     miss = 1 - recall
-    scan_slack = NormalDist().inv_cdf(1 - max(miss / 10, 1e-15))
+    # Few neighbours are so near the bar that a sketch's error can lose them, so half of the misses
+    # as a worst case is about a fifth of them in practice.
+    slack, scan_slack = max(_deviations(miss / 2), 1.0), _deviations(miss / 10)
     if calibration is None:
-        return Plan(NEVER, budget, 0.0, 0.0, (scan_slack,) * 3, scan_slack)
-    depths = _MARGIN + _read_off(calibration.depths, miss * _PROBE_SHARE)
-    slacks = _read_off(calibration.slacks, miss * (1 - _PROBE_SHARE))
-    slacks[np.isinf(depths)] = np.inf  # only a budget probes then, and the sample is no guide
-    slacks = np.maximum(np.minimum(slacks, scan_slack), 1.0)
-    easy, hardest = calibration.easy, calibration.hardest
-    return Plan(tuple(depths.tolist()), budget, easy, hardest, tuple(slacks.tolist()), scan_slack)
+        return Plan(NEVER, budget, 0.0, 0.0, 0.0, 0.0, scan_slack, scan_slack)
+    curves, easy, hardest, fit = calibration
+    depths = _MARGIN + _read_off(curves, miss * _PROBE_SHARE)
+    hardest = max(hardest, _FAR * easy * fit)
+    caution = max(_deviations(miss) - 0.5, 0.0) / (_deviations(1 - DEFAULT_RECALL) - 0.5)
+    return Plan(tuple(depths.tolist()), budget, easy, hardest, fit, caution, slack, scan_slack)
+
+
+def _deviations(share: float) -> float:
+    """How far above its mean a normal variable lies this often, in standard deviations."""
+    return -NormalDist().inv_cdf(min(max(share, 1e-15), 0.5))
 
 
 def _read_off(curves: tuple[float, ...], miss: float) -> Array:
@@ -71,12 +77,16 @@ def _curve(needs: Array) -> Array:
     return np.array([settings[bound <= miss].min(initial=np.inf) for miss in MISSES])
 
 
-def _curves(fits: Array, facts: Array) -> Array:
-    """The depths and the slacks that find these neighbours, each query's top `k`."""
-    score, close, promise, estimate, above = facts
-    expected = probes.expected_promise.py_func(close.min(1), fits)  # type: ignore[attr-defined]
-    slacks = (score[:, -1:] - estimate) / (above - estimate + 1e-37)
-    return np.array([_curve(expected[:, None] - promise), _curve(slacks)])
+def _needed_closeness(facts: Array) -> Array:
+    """`narrowing.needed_closeness`, for each query that has these neighbours as its top `k`."""
+    score, close, _, norms = facts
+    return (close - (score - score[:, -1:]) / norms).min(1).clip(-1)  # type: ignore[no-any-return]
+
+
+def _depths(fits: Array, facts: Array) -> Array:
+    """The depths that find these neighbours, each query's top `k`."""
+    expected = expected_promise.py_func(_needed_closeness(facts), fits)  # type: ignore[attr-defined]
+    return _curve(expected[:, None] - facts[neighbours.PROMISE])
 
 
 def _past_siblings(facts: Array, k: int) -> Array:
@@ -103,17 +113,15 @@ def calibrate(
     fits, facts = neighbours.survey(generation, codes, live, queries)
     if len(fits) < MIN_QUERIES:
         return None
-    curves = np.hstack([_curves(fits, facts[:, :, :k]) for k in KS])
+    curves = np.hstack([_depths(fits, facts[:, :, :k]) for k in KS])
     if stored:
-        curves = np.maximum(
-            curves, np.hstack([_curves(fits, _past_siblings(facts, k)) for k in KS])
-        )
-    closeness = facts[neighbours.CLOSENESS]
+        apart = np.hstack([_depths(fits, _past_siblings(facts, k)) for k in KS])
+        curves = np.maximum(curves, apart)
+    near, far = (_needed_closeness(facts[:, :, :k]) for k in (KS[0], KS[-1]))
     return Calibration(
-        depths=tuple(curves[0].tolist()),
-        slacks=tuple(curves[1].tolist()),
-        easy=float(np.quantile(closeness[:, : KS[0]].min(1) / (fits + 1e-9), 0.7)),
-        hardest=float(np.quantile(closeness[:, : KS[-1]].min(1), 0.02)) - 0.05,
+        depths=tuple(curves.tolist()),
+        easy=float(np.quantile(near / (fits + 1e-9), 0.7)),
+        hardest=float(np.quantile(far, 0.02)) - 0.05,
         fit=float(fits.mean()),
     )
 

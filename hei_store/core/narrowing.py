@@ -10,9 +10,9 @@ import numpy as np
 
 from hei_store.core import heap
 from hei_store.core.arrays import LINE, Array, aligned, sparse
-from hei_store.core.codes import Codes
-from hei_store.core.jit import f32, i32, i64, routine, step, u32, u64
-from hei_store.core.query import Query, bound_by_sketch, closeness, code_score
+from hei_store.core.codes import BIAS, NORM, Codes
+from hei_store.core.jit import f32, i32, i64, routine, step, u64
+from hei_store.core.query import Query, bound_by_sketch, code_score
 from hei_store.core.simd import at_least, count_at_least, lowest_bit, prefetch, prefetch_row
 
 # What `Funnel.tally` counts.
@@ -148,12 +148,20 @@ def narrow(query: Query, codes: Codes, funnel: Funnel, count: int, k: int, slack
 
 
 @step
-def least_closeness(query: Query, codes: Codes, funnel: Funnel, k: int) -> float:
-    """The lowest `closeness` among the leaders, or -1 while there are fewer than `k`."""
-    least = f32(1)
+def needed_closeness(query: Query, codes: Codes, funnel: Funnel, k: int) -> float:
+    """The least closeness at which a row like one of the leaders would have reached the bar.
+
+    *Closeness* is the cosine between the centred query and a centred row. A row with a favourable
+    norm or bias needs less of it than others. The answer is -1 while there are under `k` leaders.
+    """
+    least, bar = f32(1), funnel.heap_scores[0]
+    if bar == -np.inf:
+        return f32(-1)  # type: ignore[no-any-return]
     for slot in funnel.heap_slots[:k]:
-        least = min(least, f32(-1) if slot == heap.EMPTY else closeness(query, codes, u32(slot)))
-    return least  # type: ignore[no-any-return]
+        prefetch(codes.features, slot, 0)  # for `probes.best_promise`
+        terms = codes.terms[u64(slot)]
+        least = min(least, (bar - terms[BIAS]) / max(query.norm * terms[NORM], f32(1e-30)))
+    return max(least, f32(-1))  # type: ignore[no-any-return]
 
 
 @step

@@ -11,24 +11,16 @@ from hei_store.core.arrays import Array, aligned, round_up
 from hei_store.core.atoms import Atoms, atom_norm, code_offset, tiles_of
 from hei_store.core.codes import BIAS, NORM, SCALE, Codes, Frame, enter_frame
 from hei_store.core.generation import Generation
-from hei_store.core.jit import boolean, f32, f64, has, i32, i64, kernel, u64
-from hei_store.core.probes import ProbeSpace
-from hei_store.core.query import (
-    SKETCH_ROOM,
-    QuerySpace,
-    bound_by_sketch,
-    closeness,
-    code_product,
-    prepare,
-    query_space,
-)
+from hei_store.core.jit import boolean, f32, has, i32, kernel, u64
+from hei_store.core.probes import NO_PROMISE, ProbeSpace
+from hei_store.core.query import QuerySpace, code_product, prepare, query_space
 from hei_store.core.simd import TILE_ROWS, activate_rows, at_least, lowest_bit
 from hei_store.core.threads import in_chunks
 from hei_store.core.vectors import unit
 
-# The facts about a neighbour: its ranking score, its closeness, its best promise, its sketch's
-# estimate, and that estimate plus one standard error.
-SCORE, CLOSENESS, PROMISE, ESTIMATE, ABOVE = range(5)
+# The facts about a neighbour: its ranking score, its closeness, its best promise, and its norm
+# times the query's, which turns a closeness into a score.
+SCORE, CLOSENESS, PROMISE, NORMS = range(4)
 _KEPT = 128
 _DUPLICATE = 0.975  # a closer row is the query itself or a copy, which would flatter the result
 
@@ -95,12 +87,13 @@ def _observe(
         per_cosine, fits[q] = probes.activate(atoms, query, spaces[1])
         for n in range(_KEPT):
             promise = probes.best_promise(atoms, spaces[1], codes.features[slots[n], :selected])
-            out[SCORE, n] = code_product(query, codes, slots[n]) + codes.terms[slots[n], BIAS]
-            out[CLOSENESS, n] = closeness(query, codes, slots[n])
-            out[PROMISE, n] = promise / per_cosine if promise else -np.inf
-        for slack in range(2):
-            bounds = out[ESTIMATE + slack]
-            bound_by_sketch(query, codes.sketches, slots, i64(_KEPT), f64(slack), bounds)
+            product, terms = code_product(query, codes, slots[n]), codes.terms[slots[n]]
+            out[SCORE, n] = product + terms[BIAS]
+            out[NORMS, n] = max(query.norm * terms[NORM], f32(1e-30))
+            out[CLOSENESS, n] = product / out[NORMS, n]
+            out[PROMISE, n] = (
+                (promise - NO_PROMISE) / per_cosine if promise > NO_PROMISE else -np.inf
+            )
 
 
 def survey(
@@ -116,11 +109,11 @@ def survey(
     def study(part: slice) -> tuple[Array, Array]:
         nearest = _nearest(frame, codes, live, queries[part])
         full = (nearest != heap.EMPTY).all(1)
-        slots = np.pad(nearest[full].astype(np.uint32), ((0, 0), (0, SKETCH_ROOM)))
-        fits, facts = np.empty(len(slots)), np.empty((len(slots), 5, slots.shape[1]), np.float32)
+        slots = nearest[full].astype(np.uint32)
+        fits, facts = np.empty(len(slots)), np.empty((len(slots), 4, _KEPT), np.float32)
         spaces = query_space(generation.width), probes.probe_space(len(atoms.gram))
         _observe(index, queries[part][full], slots, spaces, fits, facts)
-        order = np.argsort(-facts[:, None, SCORE, :_KEPT], kind="stable")
+        order = np.argsort(-facts[:, None, SCORE], kind="stable")
         return fits, np.take_along_axis(facts, order, 2)
 
     parts = in_chunks(len(queries), 256, study) or [study(slice(0))]

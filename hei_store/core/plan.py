@@ -1,4 +1,9 @@
-"""What a recall target asks of a search."""
+"""What a recall target asks of a search, and the rules by which the search stops probing.
+
+Each rule gives a floor, as a sum of cosines, and a search goes down to the lowest. The calibrated
+one serves queries like those of the calibration. The other two read the search's own hits and
+witnesses, and so also hold for queries, and for rows, that the calibration never saw.
+"""
 
 from typing import NamedTuple
 
@@ -10,23 +15,59 @@ from hei_store.core.pinning import kind_of
 KS = 10, 30, 100  # a smaller k is searched as the first, and its nearer rows are easier to find
 ByK = tuple[float, float, float]  # a setting at each of `KS`
 
-
 # A filter may hide this many of the nearest rows unnoticed, and so gets their depth and some more.
 _HIDDEN, _FILTER_MARGIN = 8, 0.02
 
+# Across models, corpora, values of k and kinds of query, the floor that reaches a given recall
+# rises with two cosines: the query's closeness to its k-th neighbour, and its fit. So calibration
+# has only an offset to find, and easy queries stop early. Stored calibrations depend on these two.
+_PER_CLOSENESS, _PER_FIT = 0.55, 0.85
+
 
 class Plan(NamedTuple):
-    depths: ByK  # of the floor, below `probes.expected_promise`; infinite to scan
+    depths: ByK  # of the floor, below `expected_promise`; infinite to scan
     budget: int  # if positive, probe up to this many candidates instead; scan if pairs run out
     easy: float  # the closeness that the first round assumes, as a multiple of the query's fit
     hardest: float  # the least closeness that calibration speaks for
-    slacks: ByK  # standard errors allowed to a candidate's sketch
+    usual_fit: float  # that of the calibration's queries
+    caution: float  # scales the rules that need no calibration; 1 at the default recall
+    slack: float  # standard errors allowed to a candidate's sketch
     scan_slack: float  # the same in a scan; infinite for an exact one
 
 
 NEVER: ByK = np.inf, np.inf, np.inf
-EXACT = Plan(NEVER, 0, 0.0, 0.0, NEVER, np.inf)
+EXACT = Plan(NEVER, 0, 0.0, 0.0, 0.0, 0.0, np.inf, np.inf)
 PLAN = kind_of(EXACT)
+
+
+@step
+def expected_promise(closeness: float, fit: float) -> float:
+    """What the calibrated floor is measured down from."""
+    return _PER_CLOSENESS * closeness + _PER_FIT * fit
+
+
+@step
+def evident_floor(plan: Plan, promise: float, closeness: float, fit: float) -> float:
+    """The floor that the hits so far call for, given their mean `promise`.
+
+    If they only just cleared the floor, others lie just below it, so it must be a margin lower.
+    The margin widens on two signs that the atoms describe this neighbourhood badly: the query fits
+    them worse than usual, or its hits are closer than their promise explains. The constants were
+    fitted on prose, catalogues, tickets, logs and mixtures of them; see the `recall` benchmark.
+    """
+    misfit = max(plan.usual_fit - fit - 0.08, 0.0)
+    unexplained = max(closeness - 0.9 * promise, 0.0)
+    return promise - plan.caution * (0.1 + 0.1 * promise + misfit + 0.5 * unexplained)
+
+
+@step
+def witness_floor(plan: Plan, promise: float, shortfall: float, closeness: float) -> float:
+    """The floor that a witness calls for, whose closeness is `shortfall` too low to be a hit.
+
+    A near miss asks for a floor under its own promise. One that misses by half of the hits'
+    `closeness`, as the best of some unrelated rows does, asks for nothing.
+    """
+    return promise + 3.2 * shortfall * abs(shortfall) / max(closeness, 0.05) - 0.1 * plan.caution
 
 
 @step
@@ -44,4 +85,4 @@ def settings_for(plan: Plan, k: int, selectivity: float) -> tuple[float, float]:
     """The depth and the slack. A filter's best rows rank lower overall, and may nearly tie."""
     if selectivity < 1:
         return _at(plan.depths, (k + _HIDDEN) / selectivity) + _FILTER_MARGIN, plan.scan_slack
-    return _at(plan.depths, float(k)), _at(plan.slacks, float(k))
+    return _at(plan.depths, float(k)), plan.slack

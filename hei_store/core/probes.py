@@ -1,8 +1,12 @@
 """Which pairs of atoms a query probes.
 
 The query activates every atom, to one of 256 levels. A pair's *promise* is the sum of its two
-levels, less what the stronger atom already explains of the weaker: the same damping by which rows
-pick their atoms. A search probes every pair whose promise reaches a *floor*, so nothing is sorted.
+levels, less what the stronger atom, its *leader*, already explains of the weaker: the same damping
+by which rows pick their atoms. A search probes every pair whose promise reaches a *floor*, so
+nothing is sorted.
+
+Damping stops growing once two atoms are `simd.MOST_ALIKE`. Templated text gives atoms that are
+nearly equal, and a row that has two of them must not lose its promise for it.
 """
 
 from typing import NamedTuple
@@ -10,11 +14,12 @@ from typing import NamedTuple
 import numpy as np
 
 from hei_store.core.arrays import Array, aligned
-from hei_store.core.atoms import Atoms, atom_norm, code_offset
+from hei_store.core.atoms import Atoms, atom_norm, code_offset, first_pick, next_pick
 from hei_store.core.hyperedges import pair_key
 from hei_store.core.jit import f32, i32, i64, step, u64
 from hei_store.core.query import Query
 from hei_store.core.simd import (
+    MOST_ALIKE,
     activate_one,
     at_least,
     count_at_least,
@@ -25,15 +30,11 @@ from hei_store.core.simd import (
 )
 
 MAX_PROBES = 32_768  # in one round
+_REST = 51  # the level of no activation; a strong leader can carry a partner that is below it
+NO_PROMISE = 2 * _REST  # that of two atoms at rest, from which promises in cosines are measured
 NO_FLOOR = 511  # above any promise
-_DAMPING = 1.3
+_DAMPING = 1.3 * 128 / 127  # stored calibrations depend on this
 _STRONGEST, _ROWS_AHEAD = 8, 6
-
-# Across models, corpora, values of k and kinds of query, the floor that reaches a given recall
-# rises with two cosines: the query's to its k-th neighbour, and to its strongest atoms. So
-# calibration has only an offset to find, and easy queries stop early. Stored calibrations depend
-# on these two and on `_DAMPING`, so a change to any of them is a change of format.
-_PER_CLOSENESS, _PER_FIT = 0.55, 0.85
 
 
 class ProbeSpace(NamedTuple):
@@ -63,12 +64,6 @@ def probe_space(atoms: int) -> ProbeSpace:
 
 
 @step
-def expected_promise(closeness: float, fit: float) -> float:
-    """What the floor is measured down from, as a sum of cosines."""
-    return _PER_CLOSENESS * closeness + _PER_FIT * fit
-
-
-@step
 def _mean_of_strongest(levels: Array) -> float:
     low, high = 0, 256  # at least `_STRONGEST` atoms reach the one, and fewer the other
     while high - low > 1:
@@ -78,7 +73,7 @@ def _mean_of_strongest(levels: Array) -> float:
     excess = i32(0)
     for a in range(len(levels)):
         excess = i32(excess + max(i32(i32(levels[a]) - i32(low)), i32(0)))
-    return low + excess / _STRONGEST  # type: ignore[no-any-return]
+    return low - _REST + excess / _STRONGEST  # type: ignore[no-any-return]
 
 
 @step
@@ -89,29 +84,50 @@ def activate(atoms: Atoms, query: Query, space: ProbeSpace) -> Activation:
     offset, top = code_offset(code), i32(1)
     for a in range(len(raw)):
         top = i32(max(top, i32(raw[a] - offset)))
-    to_level = f32(255.5) / f32(top)
+    to_level = f32(255.5 - _REST) / f32(top)
     for a in range(len(raw)):
-        levels[a] = i32(max(f32(i32(raw[a] - offset)) * to_level, f32(0)))
+        levels[a] = i32(max(f32(i32(raw[a] - offset)) * to_level + f32(_REST), f32(0)))
     per_cosine = to_level * 127.0 * atom_norm(len(code)) * max(query.norm / query.peak, 1.0)
     return Activation(per_cosine, _mean_of_strongest(levels) / per_cosine)
 
 
 @step
-def _damp_by(atoms: Atoms, space: ProbeSpace, leader: int) -> None:
-    level = i64(space.levels[0, leader])
-    damp(space.levels, atoms.gram[leader], level, int(level * (_DAMPING * 128 / 127)))
+def _share(level: int) -> int:
+    """What a leader takes from a partner, in 128ths of a level for each unit of likeness."""
+    return int(max(level - _REST, 0) * _DAMPING)
+
+
+@step
+def _promise(atoms: Atoms, levels: Array, low: int, high: int) -> int:
+    """The highest floor that probes the pair of atoms `low < high`; 0 if there is none."""
+    leader = low if levels[low] > levels[high] else high
+    partner, level = low + high - leader, i64(levels[u64(leader)])
+    like = min(max(i64(atoms.gram[u64(leader), u64(partner)]), 0), MOST_ALIKE)
+    left = i64(levels[u64(partner)]) - (like * _share(level) >> 7)
+    return level + left if left > 0 else 0  # type: ignore[no-any-return]
 
 
 @step
 def best_promise(atoms: Atoms, space: ProbeSpace, features: Array) -> int:
-    """The highest floor at which a row with these atoms is a candidate; 0 if there is none."""
-    best = 0
-    for leader in features:
-        _damp_by(atoms, space, leader)
-        for partner in features:
-            if partner != leader and space.levels[1, partner]:
-                best = max(best, i64(space.levels[0, leader]) + i64(space.levels[1, partner]))
+    """The highest floor at which a row with these ascending atoms is a candidate."""
+    levels, best = space.levels[0], 0
+    for j in range(1, len(features)):
+        for i in range(j):
+            best = max(best, _promise(atoms, levels, i64(features[i]), i64(features[j])))
     return best
+
+
+@step
+def add_own_pair(atoms: Atoms, query: Query, space: ProbeSpace, pairs: int, floor: int) -> int:
+    """Add to the `pairs` above `floor` one that the query would be filed under as a row.
+
+    So a stored row always finds itself. Returns the new count, and spends `space.activations`.
+    """
+    first = first_pick(space.activations, query.space.bytes[0])
+    second = next_pick(atoms, space.activations, first)
+    space.keys[pairs] = pair_key(first, second)
+    promise = _promise(atoms, space.levels[0], min(first, second), max(first, second))
+    return pairs + int(promise < floor)
 
 
 @step
@@ -127,7 +143,7 @@ def _list_leaders(space: ProbeSpace, floor: int) -> int:
 
 @step
 def pairs_between(atoms: Atoms, space: ProbeSpace, floor: int, ceiling: int) -> int:
-    """List in `space.keys` the pairs with `1 <= floor <= promise < ceiling`.
+    """List in `space.keys` the pairs with `NO_PROMISE < floor <= promise < ceiling`.
 
     Returns how many, or -1 if there are more than `MAX_PROBES`.
     """
@@ -140,8 +156,9 @@ def pairs_between(atoms: Atoms, space: ProbeSpace, floor: int, ceiling: int) -> 
         if i < 0:
             continue
         leader = leaders[i]
-        _damp_by(atoms, space, leader)
-        least, most = max(floor - i64(levels[leader]), 1), max(ceiling - i64(levels[leader]), 1)
+        level = i64(levels[leader])
+        damp(space.levels, atoms.gram[leader], level, _share(level))
+        least, most = max(floor - level, 1), max(ceiling - level, 1)
         for start in range(0, len(levels), 64):
             bits = at_least(damped, start, least) & ~at_least(damped, start, most)
             masks[listed], origins[listed] = bits, u64(leader) << u64(32) | u64(start)

@@ -39,7 +39,7 @@ class QuerySpace(NamedTuple):
     bytes: Array  # int8 (2, width): 8 bits to meet the atoms, then 4-bit levels
     words: Array  # int16 (width,), to meet the int8 codes
     planes: Array  # uint64 (lines, 4, 8), the levels' bits, to meet the sketches
-    factors: Array  # float32 (4,), for `simd.score_sketches`
+    factors: Array  # float32 (5,), for `simd.score_sketches`
 
 
 class Query(NamedTuple):
@@ -59,7 +59,7 @@ def query_space(width: int) -> QuerySpace:
         aligned((2, width), np.int8),
         aligned((width,), np.int16),
         aligned((sketch_lines(width), 4, 8), np.uint64),
-        aligned((4,), np.float32),
+        aligned((5,), np.float32),
     )
 
 
@@ -96,7 +96,11 @@ def bound_by_sketch(
     """
     by, unit = query.space.factors, query.peak * f32(1 / 7.5)
     by[0], by[1], by[2] = 2 * unit, -query.peak, -query.level_sum * unit
+    # A sketch errs only across its row, so at cosine `c` the error is at most `1 - c * c / 2` of
+    # its usual size. The query times a row's signs is about `c * norm * sqrt(2 * width / pi)`.
+    width = len(query.space.words)
     by[3] = slack * query.norm
+    by[4] = (np.pi / 4 * slack / (width * max(query.norm, f32(1e-30)))) ** 0.5
     last = slots[count - 1]
     for c in range(u64(count), u64(count + SKETCH_ROOM)):
         slots[c] = last
@@ -122,10 +126,3 @@ def code_score(query: Query, codes: Codes, slot: int, spread: float) -> tuple[fl
     loss = query.norm * terms[RESIDUAL] + query.word_loss * (terms[NORM] + terms[RESIDUAL])
     error = spread * loss + f32(_ROUNDING) * abs(terms[BIAS]) + query.slop
     return code_product(query, codes, slot) + terms[BIAS], error
-
-
-@step
-def closeness(query: Query, codes: Codes, slot: int) -> float:
-    """The cosine between the centred query and the centred row."""
-    norms = query.norm * codes.terms[u64(slot), NORM]
-    return code_product(query, codes, slot) / norms if norms else f32(0)  # type: ignore[no-any-return]

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from hei_store.core import codes, narrowing, probes, turns, vectors
+from hei_store.core import codes, heap, narrowing, probes, turns, vectors, witnesses
 from hei_store.core.arrays import Array
 from hei_store.core.atoms import NO_ATOMS, Atoms
 from hei_store.core.candidates import (
@@ -15,13 +15,22 @@ from hei_store.core.candidates import (
     list_unseen,
     take_unseen,
 )
-from hei_store.core.codes import Codes, Frame
-from hei_store.core.jit import f64, i64, kernel, passage, step
+from hei_store.core.codes import BIAS, NORM, Codes, Frame
+from hei_store.core.jit import f64, i64, kernel, passage, step, u64
 from hei_store.core.narrowing import CANDIDATES, CHUNK, PATH, PROBES, Funnel
 from hei_store.core.pinning import kind_of, unpin
-from hei_store.core.plan import KS, PLAN, Plan, settings_for
-from hei_store.core.probes import NO_FLOOR, ProbeSpace
-from hei_store.core.query import Query, QuerySpace, prepare, query_space
+from hei_store.core.plan import (
+    KS,
+    PLAN,
+    Plan,
+    evident_floor,
+    expected_promise,
+    settings_for,
+    witness_floor,
+)
+from hei_store.core.probes import NO_FLOOR, NO_PROMISE, ProbeSpace
+from hei_store.core.query import Query, QuerySpace, code_product, prepare, query_space
+from hei_store.core.witnesses import Witnesses
 
 PATHS = "exact scan", "sketch scan", "hyperedges"
 EXACT_SCAN, SKETCH_SCAN, HYPEREDGES = range(3)
@@ -33,6 +42,7 @@ _EXACT_BELOW = 256  # rows; so few that sketches save nothing
 _START_COST, _PROBE_COST, _POSTING_COST = 3000, 3, 0.4
 _NEW_SHARE = 0.6  # of postings, those that are not repeats
 _STRIDE = 0.12  # the most that the floor falls in a round, in cosines
+_OVERSHOOT = 0.01  # so that a round which barely changes the hits is the last
 
 
 class Tables(NamedTuple):
@@ -41,6 +51,7 @@ class Tables(NamedTuple):
     frame: Frame
     codes: Codes
     atoms: Atoms
+    picks: int  # how many of each row's features are these atoms
     segments: tuple[Lists, Lists]
     sealed: int  # the slots from here on are the tail, which has no postings and is scanned
     live: int
@@ -51,6 +62,7 @@ class Scratch(NamedTuple):
     query: QuerySpace
     probes: ProbeSpace
     funnel: Funnel
+    witnesses: Witnesses
     between: Array  # `turns.BETWEEN`, which all threads share
 
 
@@ -62,6 +74,7 @@ class _Run(NamedTuple):
     query: Query
     space: ProbeSpace
     funnel: Funnel
+    witnesses: Witnesses
     k: int
     depth: float
     slack: float
@@ -69,16 +82,14 @@ class _Run(NamedTuple):
 
 def scratch(width: int, atoms: int, slots: int, k: int) -> Scratch:
     funnel = narrowing.funnel(slots, k)
-    return Scratch(query_space(width), probes.probe_space(atoms), funnel, turns.BETWEEN)
+    spaces = query_space(width), probes.probe_space(atoms)
+    return Scratch(*spaces, funnel, witnesses.room(), turns.BETWEEN)
 
 
 NO_VECTORS = np.zeros((0, 0), np.float32)
 SCRATCH = kind_of(scratch(64, 0, 0, 0))
-TABLES = kind_of(
-    Tables(
-        codes.NO_FRAME, codes.allocate(0, 64, 0, False), NO_ATOMS, (NO_LISTS,) * 2, 0, 0, NO_VECTORS
-    )
-)
+_NO_CODES = codes.allocate(0, 64, 0, False)
+TABLES = kind_of(Tables(codes.NO_FRAME, _NO_CODES, NO_ATOMS, 0, (NO_LISTS,) * 2, 0, 0, NO_VECTORS))
 
 
 @step
@@ -100,20 +111,53 @@ def _walk(run: _Run, keys: Array) -> None:
         keys = keys[used:]
 
 
+@step
+def _promise_of(run: _Run, slot: int) -> int:
+    """A row's best promise, in levels above none."""
+    features = run.tables.codes.features[u64(slot), : run.tables.picks]
+    return max(probes.best_promise(run.tables.atoms, run.space, features) - NO_PROMISE, 0)
+
+
+@step
+def _mean_promise(run: _Run) -> float:
+    total = 0
+    for slot in run.funnel.heap_slots[: run.k]:
+        total += _promise_of(run, slot)
+    return total / run.k
+
+
+@step
+def _witnessed_floor(run: _Run, per_cosine: float, closeness: float) -> float:
+    """The lowest floor that any witness calls for."""
+    codes, query, floor = run.tables.codes, run.query, np.inf
+    witnesses.call(query, codes, run.funnel, run.tables.sealed, run.plan.caution, run.witnesses)
+    for slot in run.witnesses.slots:
+        if slot != heap.EMPTY:
+            terms = codes.terms[u64(slot)]
+            gap = run.funnel.heap_scores[0] - code_product(query, codes, slot) - terms[BIAS]
+            shortfall = gap / max(query.norm * terms[NORM], 1e-30)
+            promise = _promise_of(run, slot) / per_cosine
+            floor = min(floor, witness_floor(run.plan, promise, shortfall, closeness))
+    return floor
+
+
 @passage
 def _probe(run: _Run, scan_cost: int) -> bool:
-    """Lower the floor in rounds until the plan is met. Return False if a scan is now cheaper."""
+    """Lower the floor in rounds until the plan is met. Return False if it takes a scan."""
     tables, plan, space = run.tables, run.plan, run.space
     per_cosine, fit = probes.activate(tables.atoms, run.query, space)
-    wanted = 2 * fit if plan.budget else probes.expected_promise(plan.easy * fit, fit) - run.depth
+    wanted = 2 * fit if plan.budget else expected_promise(plan.easy * fit, fit) - run.depth
     floor, spent = i64(NO_FLOOR), 0.0
     per_posting = _POSTING_COST + _NEW_SHARE * scan_cost / len(tables.codes.terms)
-    while floor > 1:
-        ceiling, floor = floor, int(max(min(wanted * per_cosine, floor - 1.0), 1.0))
+    while floor > NO_PROMISE + 1:
+        ceiling = floor
+        floor = NO_PROMISE + int(max(min(wanted * per_cosine, floor - NO_PROMISE - 1.0), 1.0))
         pairs = probes.pairs_between(tables.atoms, space, floor, ceiling)
         if pairs < 0:
             break
-        keys, reached = space.keys[:pairs], floor / per_cosine
+        if ceiling == NO_FLOOR:
+            pairs = probes.add_own_pair(tables.atoms, run.query, space, pairs, floor)
+        keys, reached = space.keys[:pairs], (floor - NO_PROMISE) / per_cosine
         cost = _PROBE_COST * pairs + per_posting * count_postings(keys, tables.segments)
         spent += cost
         if not plan.budget and (cost > scan_cost or spent > 2 * scan_cost):
@@ -125,11 +169,16 @@ def _probe(run: _Run, scan_cost: int) -> bool:
             far = 4 * run.funnel.tally[CANDIDATES] < plan.budget
             wanted = reached - (_STRIDE / 2 if far else _STRIDE / 8)
             continue
-        closeness = narrowing.least_closeness(run.query, tables.codes, run.funnel, run.k)
-        wanted = probes.expected_promise(f64(closeness), fit) - run.depth
-        if closeness >= plan.hardest and wanted >= reached:
-            return True
-        wanted = max(wanted if closeness >= plan.hardest else 0.0, reached - _STRIDE)
+        closeness = f64(narrowing.needed_closeness(run.query, tables.codes, run.funnel, run.k))
+        wanted = expected_promise(closeness, fit) - run.depth
+        if closeness > -1 and wanted > reached - _STRIDE:
+            evident = evident_floor(plan, _mean_promise(run) / per_cosine, closeness, fit)
+            if min(wanted, evident) >= reached:
+                evident = _witnessed_floor(run, per_cosine, closeness)
+            if min(wanted, evident) >= reached:
+                return closeness >= plan.hardest  # type: ignore[no-any-return]
+            wanted = min(wanted, evident - _OVERSHOOT)
+        wanted = max(wanted, reached - _STRIDE)
     return False
 
 
@@ -151,7 +200,7 @@ def search(
     whichever pairs are probed.
     """
     tables, plan = unpin(pinned_tables, TABLES), unpin(pinned_plan, PLAN)
-    query_space, space, funnel, between = unpin(pinned_scratch, SCRATCH)
+    query_space, space, funnel, called, between = unpin(pinned_scratch, SCRATCH)
     if not vectors.is_sound(vector, tables.frame.metric):
         return UNSOUND
     lingering = turns.enter(between, pinned_scratch)
@@ -162,7 +211,7 @@ def search(
     exact = plan.scan_slack == np.inf or matching < max(_EXACT_BELOW, 8 * k)
     path, slack = (EXACT_SCAN, np.inf) if exact else (SKETCH_SCAN, plan.scan_slack)
     depth, probe_slack = settings_for(plan, k, matching / tables.live)
-    run = _Run(tables, plan, query, space, funnel, k, depth, probe_slack)
+    run = _Run(tables, plan, query, space, funnel, called, k, depth, probe_slack)
     worth_probing = plan.budget or (depth < np.inf and scan_cost > 2 * _START_COST)
     if worth_probing and _probe(run, scan_cost):
         path, slack, first = HYPEREDGES, probe_slack, tables.sealed

@@ -24,6 +24,7 @@ F32, Vector = ir.FloatType(), ir.VectorType
 TILE_ATOMS = 16  # atoms whose coordinates are interleaved in one cache line
 BATCH = 8  # sketches that `score_sketches` takes at once
 SKETCHES_AHEAD = 96  # memory serves several times more lines a second with this many on order
+MOST_ALIKE = 64  # the most likeness that `damp` counts, out of 127
 TILE_ROWS = 4  # rows that `activate_rows` takes at once
 
 
@@ -199,7 +200,7 @@ def count_at_least(values: Array, count: int, least: float) -> int:
 def damp(e: _Emitter, levels: Value, likeness: Value, most: Value, share: Value) -> None:
     """Set `levels[1]` to `levels[0] - share * likeness / 128`, or to 0 where that exceeds `most`.
 
-    Levels are unsigned bytes, and stop at 0. Negative likeness counts as none.
+    Levels are unsigned bytes, and stop at 0. Likeness is clipped to between 0 and `MOST_ALIKE`.
     """
     line, words = Vector(I8, LINE), Vector(I16, LINE)
     most, share = e.spread(e.ir.trunc(most, I8), LINE), e.spread(e.ir.trunc(share, I16), LINE)
@@ -209,6 +210,7 @@ def damp(e: _Emitter, levels: Value, likeness: Value, most: Value, share: Value)
             for start in (e.at(levels), e.at(likeness), e.at(levels, 1))
         )
         own, like = e.load(own, line), e.load(like, line)
+        like = e.call("llvm.smin.v64i8", line, like, line([MOST_ALIKE] * LINE))
         like = e.ir.zext(e.call("llvm.smax.v64i8", line, like, line(None)), words)
         loss = e.ir.lshr(e.ir.mul(like, share), words([7] * LINE))
         left = e.ir.trunc(e.call("llvm.usub.sat.v64i16", words, e.ir.zext(own, words), loss), line)
@@ -235,9 +237,10 @@ def score_sketches(
 
     `planes` is uint64 (lines, 4, 8): for each cache line, the bits of the query's 4-bit levels,
     lowest first. With `dot` the sum of the levels where a sketch has a bit set, and the four floats
-    that end it, the score is
+    that end it:
 
-        scale * (by[0] * dot + by[1] * signs + by[2]) + bias + by[3] * error
+        signed = by[0] * dot + by[1] * signs + by[2]
+        score = scale * signed + bias + (by[3] - (by[4] * signed) ** 2) * error
     """
     words, lines = Vector(I64, 8), e.length(planes, 0)
 
@@ -267,11 +270,13 @@ def score_sketches(
     while len(ends) > 2:
         ends = [e.pick(a, range(2 * a.type.count), b) for a, b in zip(ends[::2], ends[1::2])]  # noqa: B905
     scale, bias, signs, error = (e.pick(ends[0], range(n, 32, 4), ends[1]) for n in range(4))
-    factors = [e.spread(e.load(e.at(by, n), F32), BATCH) for n in range(4)]
+    factors = [e.spread(e.load(e.at(by, n), F32), BATCH) for n in range(5)]
     add, times = e.ir.fadd, e.ir.fmul
     signed = add(times(factors[0], e.ir.sitofp(dot, scale.type)), times(factors[1], signs))
-    estimate = add(times(scale, add(signed, factors[2])), bias)
-    e.store(add(estimate, times(factors[3], error)), e.at(out, start))
+    signed = add(signed, factors[2])
+    aligned = times(factors[4], signed)
+    allowance = times(e.ir.fsub(factors[3], times(aligned, aligned)), error)
+    e.store(add(add(times(scale, signed), bias), allowance), e.at(out, start))
 
 
 def _mingled(half: int) -> list[int]:

@@ -152,8 +152,8 @@ class Snapshot:
     def _tables(self) -> Pinned[Tables]:
         first, second, *_ = *(segment.lists for segment in self.segments), NO_LISTS, NO_LISTS
         frame, atoms = self.generation.frame, self.generation.pair_atoms
-        lists, live = (first, second), self.live.size
-        tables = Tables(frame, self.codes, atoms, lists, self.sealed, live, self.vectors)
+        picks, lists, live = self.generation.config.views[0].k, (first, second), self.live.size
+        tables = Tables(frame, self.codes, atoms, picks, lists, self.sealed, live, self.vectors)
         return Pinned(tables, search.TABLES)
 
     @cached_property

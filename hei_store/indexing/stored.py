@@ -171,7 +171,7 @@ def write_calibration(
     sql: Connection, header: Header, calibration: Calibration | None, learned_fit: float
 ) -> None:
     """`learned_fit` is the fit when the generation was new, which drift is measured against."""
-    curves, cosines = (calibration[:2], calibration[2:]) if calibration else ((), ())
+    curves, cosines = (calibration[0], calibration[1:]) if calibration else ((), ())
     arrays = {"curves": np.array(curves, float), "cosines": np.array([learned_fit, *cosines])}
     blobs.delete(sql, "calibrations", header.id)
     blobs.write(sql, Place("calibrations", header.id), arrays)
@@ -182,10 +182,11 @@ def read_calibration(sql: Connection, header: Header) -> tuple[Calibration | Non
     learned_fit, *cosines = blobs.read(sql, place, "cosines", np.float64).tolist() or [0.0]
     if len(cosines) != 3:
         return None, learned_fit
-    depths, slacks = blobs.read(
-        sql, place, "curves", np.float64, (2, len(KS) * len(MISSES))
-    ).tolist()
-    return Calibration(tuple(depths), tuple(slacks), *cosines), learned_fit
+    # The first row has the depths. Format 1 has a second, which nothing needs.
+    curves = blobs.read(sql, place, "curves", np.float64, (-1, len(KS) * len(MISSES)))
+    if not len(curves):
+        raise place.damaged("has no depths")
+    return Calibration(tuple(curves[0].tolist()), *cosines), learned_fit
 
 
 def write_queries(sql: Connection, header: Header, queries: Array) -> None:
