@@ -10,6 +10,7 @@ from matplotlib.figure import Figure
 
 from benchmarks.harness import Bench, Table, exact_top, recall, time_each
 from benchmarks.indexes import BUILDERS, OURS, Tunable, build_hei
+from hei_store.analysis.groups import similar_groups
 
 TARGETS = 0.95, 0.99
 ROUNDS = 3
@@ -90,7 +91,7 @@ def _beside_ours(value: float, ours: float) -> str:
 def run(bench: Bench) -> Iterator[Table]:
     speed = Table("Search: mean microseconds (times ours)", ["Set", "Recall", *BUILDERS])
     builds = Table("Quickest build: seconds (times ours)", ["Set", "Rows", *BUILDERS])
-    default = Table("Default settings", ["Set", "Recall", "p50 / p95 / p99 ms"])
+    default = Table("Default settings", ["Set", "Recall", "Worst group", "p50 / p95 / p99 ms"])
     curves = {}
     for name, others in CORPORA.items():
         if not (bench.vectors / f"{name}.npy").exists():
@@ -113,9 +114,13 @@ def run(bench: Bench) -> Iterator[Table]:
                 speed.add(
                     title, str(target), *(_beside_ours(t, times[OURS]) for t in times.values())
                 )
-            timing = time_each(indexes[OURS][0].searcher(None, 10), queries)
-            found = recall(timing.results, exact_top(corpus.vectors, queries))
-            default.add(title, f"{found:.4f}", timing.percentiles)
+            timing = time_each(indexes[OURS][0].searcher(None, 10), queries, np.inf)
+            rows, truth = timing.results, exact_top(corpus.vectors, queries)
+            each = np.array(
+                [recall([found], [true]) for found, true in zip(rows, truth, strict=True)]
+            )
+            worst = min(each[group].mean() for group in similar_groups(queries))
+            default.add(title, f"{each.mean():.4f}", f"{worst:.4f}", timing.percentiles)
     if bench.plots:
         _plot(curves, bench.plots / "recall-speed.png")
         _plot(dict([*curves.items()][:3]), bench.plots / "recall-speed-short.png")
