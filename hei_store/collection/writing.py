@@ -14,6 +14,7 @@ from hei_store.collection.handle import Handle
 from hei_store.collection.reading import matching_rows
 from hei_store.core.arrays import Array
 from hei_store.core.vectors import as_matrix
+from hei_store.embedding.journal import recover
 from hei_store.errors import InputError, NotFoundError
 from hei_store.filters import FilterLike
 from hei_store.indexing import building
@@ -169,6 +170,7 @@ class Writing(Handle):
 
     def clear(self) -> None:
         """Delete every record and all bookkeeping. The dimension, metric and model stay."""
+        recover(self)  # so that what a killed process left goes too
         self._replica.change(catalog.clear)
         self._replica.release()
 

@@ -8,7 +8,6 @@ import numpy as np
 from hei_store.collection import Collection
 from hei_store.core.arrays import Array
 from hei_store.embedding.job import Job
-from hei_store.embedding.passages import check_made_by as check_made_by
 from hei_store.embedding.passages import key_of
 from hei_store.model import BATCH as BATCH
 from hei_store.model import Embedder

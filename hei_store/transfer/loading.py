@@ -10,9 +10,9 @@ from hei_store.collection import Collection
 from hei_store.core.arrays import Array
 from hei_store.core.config import HEIConfig, Metric
 from hei_store.core.vectors import as_query
+from hei_store.embedding.passages import check_made_by
 from hei_store.errors import InputError
 from hei_store.ingest.engine import OnProgress
-from hei_store.ingest.vectors import check_made_by
 from hei_store.model import Embedder, Fingerprint
 from hei_store.records import Record
 from hei_store.storage.entries import Entry
@@ -72,7 +72,7 @@ def load(
     if embedder is not None:
         check_made_by(embedder, read())
     elif manifest.model is not None:
-        embedder = _known_only_by(manifest.model)
+        embedder = Embedder.known_by(manifest.model)
     name = manifest.name if name is None else name
     done = replaced = 0
     with Collection(path, name, config=config, embedder=embedder) as collection, collection.bulk():
@@ -104,9 +104,3 @@ def _checked_count(records: Iterable[Record], config: HEIConfig) -> int:
             raise InputError(f"Record {len(ids) + 1:,}, {record.id!r}: {fault}") from None
         ids.add(record.id)
     return len(ids)
-
-
-def _known_only_by(fingerprint: Fingerprint) -> Embedder:
-    """A stand-in for an absent model, that answers the fingerprint's probes as it did."""
-    passages, queries = fingerprint.vectors[:2], iter(fingerprint.vectors[2:])
-    return Embedder(fingerprint.name, lambda _: passages, lambda _: next(queries))

@@ -183,10 +183,11 @@ def test_kept_vectors_go_with_a_clear_or_with_age(path, monkeypatch):
     assert kept(path) == 0
 
 
-def test_dropping_a_collection_removes_what_a_killed_process_left(path):
-    docs = Collection(path)
-    kill(path)
-    docs.drop()
+@pytest.mark.parametrize("remove", [Collection.drop, Collection.clear])
+def test_what_a_killed_process_left_goes_with_the_collection(path, remove):
+    with Collection(path) as docs:
+        kill(path)
+        remove(docs)
     assert list(path.parent.iterdir()) == [path] and kept(path) == 0
 
 

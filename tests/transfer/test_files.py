@@ -50,7 +50,7 @@ def test_a_round_trip_loses_nothing(path, tmp_path, suffix):
             assert sync(new, chunks(a=["one", "two"]), model.embedder, name="s").unchanged == ["a"]
     assert import_file(file, path).replaced == 5
     with pytest.raises(MismatchError):
-        Collection(path, "notes", embedder=Counting(seed=1).embedder)
+        Collection(path, "notes", embedder=Counting(seed=1).embedder).check_model()
 
 
 @FORMATS
