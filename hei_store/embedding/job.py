@@ -17,6 +17,7 @@ from hei_store.embedding.passages import key_of
 from hei_store.embedding.vectors import floats_of, packed_lists
 from hei_store.errors import InputError, MismatchError, StorageError
 from hei_store.model import difference
+from hei_store.plain import mended
 from hei_store.progress import Progress
 from hei_store.storage.entries import KEPT, Entry
 
@@ -110,7 +111,7 @@ class Job:
         """The rows and texts of each call. `take` its vectors before asking for the next."""
         queue = self._queue
         while rows := [queue.popleft() for _ in range(min(self._batch_size, len(queue)))]:
-            yield rows, [self._texts[row] for row in rows]
+            yield rows, [mended(self._texts[row]) for row in rows]
 
     def take(self, rows: list[int], vectors: Any) -> None:
         vectors = list(vectors)

@@ -12,6 +12,7 @@ from hei_store.core.bm25 import Statistics
 from hei_store.core.vectors import unit
 from hei_store.errors import InputError
 from hei_store.indexing.reader import Found, Reader, hits_of
+from hei_store.plain import mended
 from hei_store.records import Hit, Record
 from hei_store.retrieval import fusion, mmr
 from hei_store.retrieval.ranking import Rankings, rank
@@ -68,7 +69,7 @@ def choose(request: Request, rankings: Rankings) -> list[Found]:
 
 
 def _reranked(rerank: Reranker, question: str, ranking: list[Found]) -> list[Found]:
-    given = rerank(question, [hit.text or "" for hit in hits_of(ranking)])
+    given = rerank(mended(question), [hit.text or "" for hit in hits_of(ranking)])
     try:
         scores = np.array(given, float).reshape(len(ranking))
     except TypeError, ValueError:

@@ -13,6 +13,7 @@ from hei_store.adapters.langchain.retriever import HEIRetriever
 from hei_store.adapters.langchain.search import Scored, Search, options_for, unscored
 from hei_store.collection import Collection
 from hei_store.errors import InputError
+from hei_store.plain import mended
 
 
 class Searchable(VectorStore):
@@ -37,10 +38,10 @@ class Searchable(VectorStore):
         return HEIRetriever(vectorstore=self, tags=tags, **kwargs)
 
     def _answer(self, query: str, search: Search) -> Scored:
-        return search.run(self._model.embed_query(query) if search.needs_vector else None)
+        return search.run(self._model.embed_query(mended(query)) if search.needs_vector else None)
 
     async def _aanswer(self, query: str, search: Search) -> Scored:
-        vector = await self._model.aembed_query(query) if search.needs_vector else None
+        vector = await self._model.aembed_query(mended(query)) if search.needs_vector else None
         return await run_in_executor(None, search.run, vector)
 
     def _select_relevance_score_fn(self) -> Callable[[float], float]:

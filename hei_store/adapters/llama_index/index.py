@@ -36,6 +36,7 @@ from hei_store.batches import check_records
 from hei_store.core.config import whole_number
 from hei_store.embedding.job import Job
 from hei_store.errors import InputError
+from hei_store.plain import mended
 from hei_store.records import Record, listed, names
 
 
@@ -291,7 +292,7 @@ class HEIVectorStoreIndex(VectorStoreIndex):
         return flags
 
     def _stale(self, documents: Sequence[Document]) -> tuple[list[Document], list[bool]]:
-        documents = listed("documents", documents)
+        documents = _encodable(documents)
         hashes = _hashes_of(documents)
         stored = self._hashes.stamps(list(hashes))
         changed = {
@@ -302,7 +303,7 @@ class HEIVectorStoreIndex(VectorStoreIndex):
         return [d for d in documents if d.id_ in changed], [d.id_ in changed for d in documents]
 
     def _put_documents(self, documents: Sequence[Document], options: dict[str, Any]) -> None:
-        documents = listed("documents", documents)
+        documents = _encodable(documents)
         if _hashes_of(documents):
             self._check_ready()  # transformations may call models too
             options = {"show_progress": self._show_progress} | options
@@ -310,6 +311,7 @@ class HEIVectorStoreIndex(VectorStoreIndex):
             self._put(nodes, documents)
 
     async def _aput_documents(self, documents: Sequence[Document], options: dict[str, Any]) -> None:
+        documents = _encodable(documents)
         if _hashes_of(documents):
             await to_thread(self._check_ready)
             options = {"show_progress": self._show_progress} | options
@@ -368,6 +370,16 @@ def _store_of(context: StorageContext, path: object, options: dict[str, Any]) ->
     for name in options.keys() | ({"path"} if path is not None else set()):
         raise InputError(f"Give {name} to the storage context's HEIVectorStore, not to the index.")
     return context.vector_store
+
+
+def _encodable(documents: Sequence[Document]) -> list[Document]:
+    """LlamaIndex cannot hash a document whose text has surrogates, so a mended copy stands in."""
+    documents = listed("documents", documents)
+    for row, document in enumerate(documents):
+        if isinstance(document, Document) and (text := mended(document.text)) != document.text:
+            documents[row] = document.model_copy()
+            documents[row].set_content(text)
+    return documents
 
 
 def _hashes_of(documents: Sequence[Document]) -> dict[str, str]:

@@ -11,12 +11,13 @@ from llama_index.core.chat_engine import (
 )
 from llama_index.core.indices.vector_store.retrievers import VectorIndexRetriever
 from llama_index.core.query_engine import RetrieverQueryEngine
-from llama_index.core.schema import NodeWithScore, QueryBundle
+from llama_index.core.schema import NodeWithScore, QueryBundle, QueryType
 from llama_index.core.vector_stores.types import VectorStoreQueryResult
 
 from hei_store.adapters.llama_index.filters import all_of, tree_of
 from hei_store.adapters.llama_index.search import OPTIONS
 from hei_store.errors import InputError
+from hei_store.plain import mended
 
 _RETRIEVER_OPTIONS = (
     *(
@@ -49,7 +50,20 @@ def take_store_options(arguments: dict[str, Any]) -> dict[str, Any]:
     return {**nested, **direct, "filter": tree}
 
 
+def _encodable(query: QueryType) -> QueryType:
+    if isinstance(query, str):
+        return mended(query)
+    texts = list(map(mended, query.embedding_strs))
+    return query if texts == query.embedding_strs else replace(query, custom_embedding_strs=texts)
+
+
 class HEIRetriever(VectorIndexRetriever):
+    def retrieve(self, str_or_query_bundle: QueryType) -> list[NodeWithScore]:
+        return super().retrieve(_encodable(str_or_query_bundle))
+
+    async def aretrieve(self, str_or_query_bundle: QueryType) -> list[NodeWithScore]:
+        return await super().aretrieve(_encodable(str_or_query_bundle))
+
     def _needs_embedding(self) -> bool:
         mode = self._kwargs.get("mode")
         return super()._needs_embedding() if mode is None else bool(mode != "keyword")
