@@ -1,5 +1,6 @@
 """Every error that the package raises on purpose."""
 
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -38,6 +39,11 @@ def needs_extra(extra: str) -> Iterator[None]:
     try:
         yield
     except ModuleNotFoundError as error:
+        if extra in ("chroma", "ray") and sys.version_info >= (3, 15):  # as in pyproject.toml
+            raise MissingExtraError(
+                f"{error.name} does not install on Python 3.15 or later. Use Python 3.14 for this,"
+                f' with: pip install "hei-store[{extra}]"'
+            ) from error
         raise MissingExtraError(
             f'{error.name} is not installed. Run: pip install "hei-store[{extra}]"'
             f' (in a checkout: pip install ".[{extra}]")'
