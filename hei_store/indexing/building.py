@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from hei_store.core import calibration, generation
+from hei_store.core import calibration, forks, generation
 from hei_store.core.arrays import Array
 from hei_store.core.config import HEIConfig
 from hei_store.core.generation import Generation
@@ -17,7 +17,7 @@ from hei_store.core.threads import helpers, in_chunks
 from hei_store.indexing.replica import Replica
 from hei_store.indexing.words import Inverter
 from hei_store.progress import Progress
-from hei_store.storage import forks, rows
+from hei_store.storage import rows
 from hei_store.storage.catalog import Header
 from hei_store.storage.database import Database
 

@@ -17,8 +17,9 @@ from contextlib import AbstractContextManager, ExitStack, closing, nullcontext, 
 from pathlib import Path
 from typing import Any, cast
 
+from hei_store.core import forks
 from hei_store.errors import InputError, NotFoundError, StorageError
-from hei_store.storage import aliases, blanking, forks, log, schema
+from hei_store.storage import aliases, blanking, log, schema
 from hei_store.storage.staging import staged
 
 _READ_TIMEOUT_MS = 60_000  # readers wait only for another process's recovery or final checkpoint
@@ -334,7 +335,7 @@ class Database:
         if self.read_only:
             raise StorageError(f"{self.label} is open read-only.")
         if self.in_transaction:
-            raise InputError("A filter or reranker cannot write to the store that is calling it.")
+            raise InputError("A filter cannot write to the store that is calling it.")
 
     def _rewrite(self) -> None:
         self._using(lambda sql: self._patiently(sql, "VACUUM"))

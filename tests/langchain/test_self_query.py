@@ -61,5 +61,14 @@ async def test_a_base_filter_holds_whatever_the_model_says(store, condition, exp
     assert sorted(ids_of(await retriever.ainvoke("question"))) == list(expected)
 
 
+@pytest.mark.parametrize("search_type", ["similarity", "mmr"])
+async def test_the_retrievers_own_filter_holds_whatever_the_model_says(store, search_type):
+    retriever = retriever_told(store, 'gt("year", 1990)')
+    retriever.search_kwargs = {"filter": {"tags": {"$contains": "space"}}}
+    retriever.search_type = search_type
+    assert ids_of(retriever.invoke("question")) == ["c"]
+    assert ids_of(await retriever.ainvoke("question")) == ["c"]
+
+
 def test_a_models_limit_is_k(store):
     assert ids_of(retriever_told(store, "NO_FILTER", limit=1).invoke("question")) == ["a"]

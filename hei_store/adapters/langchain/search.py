@@ -10,7 +10,7 @@ from langchain_core.documents import Document
 from numpy.typing import ArrayLike
 
 from hei_store.adapters.langchain.documents import document_of
-from hei_store.adapters.langchain.filters import DocumentFilter, tree_of
+from hei_store.adapters.langchain.filters import DocumentFilter, both, tree_of
 from hei_store.collection import Collection
 from hei_store.core.vectors import as_floats
 from hei_store.errors import InputError
@@ -18,7 +18,7 @@ from hei_store.retrieval.request import Options
 
 Scored = list[tuple[Document, float]]
 OPTIONS = (
-    *("k", "filter", "recall", "lambda_mult", "score_threshold", "score_key"),
+    *("k", "filter", "query_filter", "recall", "lambda_mult", "score_threshold", "score_key"),
     *Options.__annotations__,
 )
 SEARCH_TYPES: dict[str, dict[str, Any]] = {  # the options that each implies
@@ -53,6 +53,7 @@ class Search:
         k: int = 4,
         *,
         filter: DocumentFilter = None,
+        query_filter: DocumentFilter = None,  # a self-query's, which must not replace `filter`
         lambda_mult: float | None = None,
         score_threshold: float | None = None,
         score_key: str | None = None,
@@ -70,7 +71,8 @@ class Search:
         options["mode"] = options.get("mode") or ("hybrid" if hybrid else "dense")
         if lambda_mult is not None:
             options.setdefault("mmr", lambda_mult)
-        self._collection, self._k, self._filter = collection, k, tree_of(filter)
+        self._collection, self._k = collection, k
+        self._filter = tree_of(both(filter, query_filter))
         self._threshold, self._score_key, self._options = score_threshold, score_key, options
         self._terms = 1  # how many similarities a score is the sum of
 

@@ -18,8 +18,8 @@ from hei_store.adapters.langchain.filters import DocumentFilter, both, tree_of
 class HEITranslator(Visitor):
     """Turns a language model's structured query into search options.
 
-    `SelfQueryRetriever` lets the model's filter overwrite the one in its `search_kwargs`. So give a
-    filter that must always hold, such as a tenant's, as `base_filter`.
+    The model's filter narrows the search. It never replaces `base_filter`, nor a filter in the
+    retriever's `search_kwargs`.
     """
 
     allowed_comparators = tuple(Comparator)
@@ -32,7 +32,7 @@ class HEITranslator(Visitor):
     def visit_structured_query(self, structured_query: StructuredQuery) -> tuple[str, Any]:
         asked = structured_query.filter.accept(self) if structured_query.filter else None
         combined = both(self.base_filter, asked)
-        return structured_query.query, {} if combined is None else {"filter": combined}
+        return structured_query.query, {} if combined is None else {"query_filter": combined}
 
     def visit_operation(self, operation: Operation) -> dict[str, Any]:
         children = [argument.accept(self) for argument in operation.arguments]

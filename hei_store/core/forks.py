@@ -1,4 +1,4 @@
-"""Keeping SQLite connections out of forked children.
+"""Keeping SQLite connections, and locks held by other threads, out of forked children.
 
 A child inherits SQLite's record of which file locks its process holds, but not the locks, so even
 its new connections would be unsafe. A fork therefore waits for running transactions to end, and
