@@ -43,9 +43,8 @@ def plan_for(calibration: Calibration | None, recall: float, budget: int = 0) ->
     if recall == 1:
         return EXACT
     miss = 1 - recall
-    # Few neighbours are so near the bar that a sketch's error can lose them, so half of the misses
-    # as a worst case is about a fifth of them in practice.
-    slack, scan_slack = max(_deviations(miss / 2), 1.0), _deviations(miss / 10)
+    # A sketch loses a neighbour this often at worst, when the neighbour lies right at the bar.
+    slack, scan_slack = max(_deviations(miss / 4), 1.0), _deviations(miss / 10)
     if calibration is None:
         return Plan(NEVER, budget, 0.0, 0.0, 0.0, 0.0, scan_slack, scan_slack)
     curves, easy, hardest, fit = calibration

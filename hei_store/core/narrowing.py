@@ -70,6 +70,7 @@ def _refine(query: Query, codes: Codes, funnel: Funnel, count: int, k: int, spre
             if score + error >= leaders[0]:
                 funnel.slots[2, kept], funnel.bounds[2, kept] = slots[at], score + error
                 kept += u64(1)
+                prefetch(codes.features, slots[at], 0)  # for `probes.best_promise`
                 heap.offer(leaders, leader_slots, score - error, slots[at])
     funnel.tally[SHORTLISTED] = kept
     funnel.tally[REFINED] += refined
@@ -158,7 +159,6 @@ def needed_closeness(query: Query, codes: Codes, funnel: Funnel, k: int) -> floa
     if bar == -np.inf:
         return f32(-1)  # type: ignore[no-any-return]
     for slot in funnel.heap_slots[:k]:
-        prefetch(codes.features, slot, 0)  # for `probes.best_promise`
         terms = codes.terms[u64(slot)]
         least = min(least, (bar - terms[BIAS]) / max(query.norm * terms[NORM], f32(1e-30)))
     return max(least, f32(-1))  # type: ignore[no-any-return]

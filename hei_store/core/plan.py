@@ -22,6 +22,7 @@ _HIDDEN, _FILTER_MARGIN = 8, 0.02
 # rises with two cosines: the query's closeness to its k-th neighbour, and its fit. So calibration
 # has only an offset to find, and easy queries stop early. Stored calibrations depend on these two.
 _PER_CLOSENESS, _PER_FIT = 0.55, 0.85
+_PER_SHORTFALL = 3.2
 
 
 class Plan(NamedTuple):
@@ -61,13 +62,29 @@ def evident_floor(plan: Plan, promise: float, closeness: float, fit: float) -> f
 
 
 @step
+def needs_witnesses(plan: Plan, closeness: float) -> bool:
+    """A query that is split between subjects is further than usual from the hits in either."""
+    return closeness < (0.55 + 0.35 * plan.caution) * plan.easy * plan.usual_fit
+
+
+@step
 def witness_floor(plan: Plan, promise: float, shortfall: float, closeness: float) -> float:
     """The floor that a witness calls for, whose closeness is `shortfall` too low to be a hit.
 
     A near miss asks for a floor under its own promise. One that misses by half of the hits'
     `closeness`, as the best of some unrelated rows does, asks for nothing.
     """
-    return promise + 3.2 * shortfall * abs(shortfall) / max(closeness, 0.05) - 0.1 * plan.caution
+    return (
+        promise
+        + _PER_SHORTFALL * shortfall * abs(shortfall) / max(closeness, 0.05)
+        - 0.1 * plan.caution
+    )
+
+
+@step
+def greatest_shortfall(floor: float, closeness: float) -> float:
+    """Past this, even a witness of slight promise calls for no lower floor."""
+    return (max(closeness, 0.05) * floor / _PER_SHORTFALL) ** 0.5  # type: ignore[no-any-return]
 
 
 @step

@@ -30,7 +30,7 @@ from hei_store.core.simd import (
 )
 
 MAX_PROBES = 32_768  # in one round
-_REST = 51  # the level of no activation; a strong leader can carry a partner that is below it
+_REST = 32  # the level of no activation; a strong leader can carry a partner that is below it
 NO_PROMISE = 2 * _REST  # that of two atoms at rest, from which promises in cosines are measured
 NO_FLOOR = 511  # above any promise
 _DAMPING = 1.3 * 128 / 127  # stored calibrations depend on this
@@ -98,23 +98,25 @@ def _share(level: int) -> int:
 
 
 @step
-def _promise(atoms: Atoms, levels: Array, low: int, high: int) -> int:
-    """The highest floor that probes the pair of atoms `low < high`; 0 if there is none."""
-    leader = low if levels[low] > levels[high] else high
-    partner, level = low + high - leader, i64(levels[u64(leader)])
+def _damped(atoms: Atoms, levels: Array, leader: int, partner: int) -> int:
+    """What `simd.damp` leaves of one partner's level, or less than 0 in place of 0."""
     like = min(max(i64(atoms.gram[u64(leader), u64(partner)]), 0), MOST_ALIKE)
-    left = i64(levels[u64(partner)]) - (like * _share(level) >> 7)
-    return level + left if left > 0 else 0  # type: ignore[no-any-return]
+    return i64(levels[u64(partner)]) - (like * _share(i64(levels[u64(leader)])) >> 7)  # type: ignore[no-any-return]
 
 
 @step
 def best_promise(atoms: Atoms, space: ProbeSpace, features: Array) -> int:
-    """The highest floor at which a row with these ascending atoms is a candidate."""
-    levels, best = space.levels[0], 0
-    for j in range(1, len(features)):
-        for i in range(j):
-            best = max(best, _promise(atoms, levels, i64(features[i]), i64(features[j])))
-    return best
+    """A floor at which a row with these atoms is a candidate, or 0.
+
+    Only the pairs of its strongest atom are tried. They nearly always include the best.
+    """
+    levels, strongest, left = space.levels[0], 0, 0
+    for atom in features:
+        strongest = max(strongest, i64(levels[u64(atom)]) << 16 | i64(atom))
+    leader = strongest & 0xFFFF
+    for atom in features:
+        left = max(left, _damped(atoms, levels, leader, i64(atom)) * i64(atom != leader))
+    return (strongest >> 16) + left if left else 0
 
 
 @step
@@ -126,8 +128,8 @@ def add_own_pair(atoms: Atoms, query: Query, space: ProbeSpace, pairs: int, floo
     first = first_pick(space.activations, query.space.bytes[0])
     second = next_pick(atoms, space.activations, first)
     space.keys[pairs] = pair_key(first, second)
-    promise = _promise(atoms, space.levels[0], min(first, second), max(first, second))
-    return pairs + int(promise < floor)
+    left = _damped(atoms, space.levels[0], first, second)
+    return pairs + int(left < max(floor - i64(space.levels[0, first]), 1))
 
 
 @step

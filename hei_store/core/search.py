@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from hei_store.core import codes, heap, narrowing, probes, turns, vectors, witnesses
+from hei_store.core import codes, narrowing, probes, turns, vectors, witnesses
 from hei_store.core.arrays import Array
 from hei_store.core.atoms import NO_ATOMS, Atoms
 from hei_store.core.candidates import (
@@ -25,12 +25,13 @@ from hei_store.core.plan import (
     Plan,
     evident_floor,
     expected_promise,
+    greatest_shortfall,
+    needs_witnesses,
     settings_for,
     witness_floor,
 )
 from hei_store.core.probes import NO_FLOOR, NO_PROMISE, ProbeSpace
 from hei_store.core.query import Query, QuerySpace, code_product, prepare, query_space
-from hei_store.core.witnesses import Witnesses
 
 PATHS = "exact scan", "sketch scan", "hyperedges"
 EXACT_SCAN, SKETCH_SCAN, HYPEREDGES = range(3)
@@ -41,8 +42,9 @@ UNSOUND = -1  # what `search` returns for a query that `vectors.as_query` refuse
 _EXACT_BELOW = 256  # rows; so few that sketches save nothing
 _START_COST, _PROBE_COST, _POSTING_COST = 3000, 3, 0.4
 _NEW_SHARE = 0.6  # of postings, those that are not repeats
-_STRIDE = 0.12  # the most that the floor falls in a round, in cosines
-_OVERSHOOT = 0.01  # so that a round which barely changes the hits is the last
+_STRIDE = 0.1  # the most that the floor falls in a round, in cosines
+_TOLERANCE = 0.005  # how far off either way the last floor may be, which saves slim rounds
+_HEAD_START = 0.025  # of the first floor; a second round costs less than probing too deep
 
 
 class Tables(NamedTuple):
@@ -62,7 +64,6 @@ class Scratch(NamedTuple):
     query: QuerySpace
     probes: ProbeSpace
     funnel: Funnel
-    witnesses: Witnesses
     between: Array  # `turns.BETWEEN`, which all threads share
 
 
@@ -74,7 +75,6 @@ class _Run(NamedTuple):
     query: Query
     space: ProbeSpace
     funnel: Funnel
-    witnesses: Witnesses
     k: int
     depth: float
     slack: float
@@ -82,8 +82,7 @@ class _Run(NamedTuple):
 
 def scratch(width: int, atoms: int, slots: int, k: int) -> Scratch:
     funnel = narrowing.funnel(slots, k)
-    spaces = query_space(width), probes.probe_space(atoms)
-    return Scratch(*spaces, funnel, witnesses.room(), turns.BETWEEN)
+    return Scratch(query_space(width), probes.probe_space(atoms), funnel, turns.BETWEEN)
 
 
 NO_VECTORS = np.zeros((0, 0), np.float32)
@@ -127,17 +126,18 @@ def _mean_promise(run: _Run) -> float:
 
 
 @step
-def _witnessed_floor(run: _Run, per_cosine: float, closeness: float) -> float:
+def _witnessed_floor(run: _Run, per_cosine: float, closeness: float, reached: float) -> float:
     """The lowest floor that any witness calls for."""
     codes, query, floor = run.tables.codes, run.query, np.inf
-    witnesses.call(query, codes, run.funnel, run.tables.sealed, run.plan.caution, run.witnesses)
-    for slot in run.witnesses.slots:
-        if slot != heap.EMPTY:
-            terms = codes.terms[u64(slot)]
-            gap = run.funnel.heap_scores[0] - code_product(query, codes, slot) - terms[BIAS]
-            shortfall = gap / max(query.norm * terms[NORM], 1e-30)
-            promise = _promise_of(run, slot) / per_cosine
-            floor = min(floor, witness_floor(run.plan, promise, shortfall, closeness))
+    bar, last = run.funnel.heap_scores[0], run.funnel.heap_slots[0]
+    least = bar - greatest_shortfall(reached, closeness) * query.norm * codes.terms[last, NORM]
+    count = witnesses.call(query, codes, run.funnel, run.tables.sealed, run.plan.caution, least)
+    for slot in run.funnel.slots[1, :count]:
+        terms = codes.terms[u64(slot)]
+        gap = bar - code_product(query, codes, slot) - terms[BIAS]
+        shortfall = gap / max(query.norm * terms[NORM], 1e-30)
+        promise = _promise_of(run, i64(slot)) / per_cosine
+        floor = min(floor, witness_floor(run.plan, promise, shortfall, closeness))
     return floor
 
 
@@ -146,7 +146,8 @@ def _probe(run: _Run, scan_cost: int) -> bool:
     """Lower the floor in rounds until the plan is met. Return False if it takes a scan."""
     tables, plan, space = run.tables, run.plan, run.space
     per_cosine, fit = probes.activate(tables.atoms, run.query, space)
-    wanted = 2 * fit if plan.budget else expected_promise(plan.easy * fit, fit) - run.depth
+    easy = expected_promise(plan.easy * fit, fit) - run.depth + _HEAD_START
+    wanted = 2 * fit if plan.budget else easy
     floor, spent = i64(NO_FLOOR), 0.0
     per_posting = _POSTING_COST + _NEW_SHARE * scan_cost / len(tables.codes.terms)
     while floor > NO_PROMISE + 1:
@@ -171,14 +172,15 @@ def _probe(run: _Run, scan_cost: int) -> bool:
             continue
         closeness = f64(narrowing.needed_closeness(run.query, tables.codes, run.funnel, run.k))
         wanted = expected_promise(closeness, fit) - run.depth
+        enough = reached - _TOLERANCE
         if closeness > -1 and wanted > reached - _STRIDE:
-            evident = evident_floor(plan, _mean_promise(run) / per_cosine, closeness, fit)
-            if min(wanted, evident) >= reached:
-                evident = _witnessed_floor(run, per_cosine, closeness)
-            if min(wanted, evident) >= reached:
-                return closeness >= plan.hardest  # type: ignore[no-any-return]
-            wanted = min(wanted, evident - _OVERSHOOT)
-        wanted = max(wanted, reached - _STRIDE)
+            promise = _mean_promise(run) / per_cosine
+            wanted = min(wanted, evident_floor(plan, promise, closeness, fit))
+            if wanted >= enough and needs_witnesses(plan, closeness):
+                wanted = _witnessed_floor(run, per_cosine, closeness, reached)
+            if wanted >= enough:
+                return closeness >= plan.hardest
+        wanted = max(wanted - _TOLERANCE, reached - _STRIDE)
     return False
 
 
@@ -200,7 +202,7 @@ def search(
     whichever pairs are probed.
     """
     tables, plan = unpin(pinned_tables, TABLES), unpin(pinned_plan, PLAN)
-    query_space, space, funnel, called, between = unpin(pinned_scratch, SCRATCH)
+    query_space, space, funnel, between = unpin(pinned_scratch, SCRATCH)
     if not vectors.is_sound(vector, tables.frame.metric):
         return UNSOUND
     lingering = turns.enter(between, pinned_scratch)
@@ -211,7 +213,7 @@ def search(
     exact = plan.scan_slack == np.inf or matching < max(_EXACT_BELOW, 8 * k)
     path, slack = (EXACT_SCAN, np.inf) if exact else (SKETCH_SCAN, plan.scan_slack)
     depth, probe_slack = settings_for(plan, k, matching / tables.live)
-    run = _Run(tables, plan, query, space, funnel, called, k, depth, probe_slack)
+    run = _Run(tables, plan, query, space, funnel, k, depth, probe_slack)
     worth_probing = plan.budget or (depth < np.inf and scan_cost > 2 * _START_COST)
     if worth_probing and _probe(run, scan_cost):
         path, slack, first = HYPEREDGES, probe_slack, tables.sealed
