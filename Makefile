@@ -10,6 +10,8 @@ UV := $(shell uv --version >/dev/null 2>&1 && echo uv || echo $(OWN_UV))
 CREATE = $(UV) venv --quiet --allow-existing "$(abspath $(VENV))"
 # As a requirement, the project is built again only after a change, so later runs need no network.
 INSTALL = echo "-e .[$1]" | $(UV) pip install --python $(VENV) --constraints constraints.txt -r -
+# By default uv makes hard links, and NLTK, which LlamaIndex's splitter uses, refuses to read those.
+export UV_LINK_MODE ?= copy
 
 # Passed to the shell as variables, so that any character may appear in them.
 override DOCS := $(value DOCS)
