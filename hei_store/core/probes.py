@@ -33,7 +33,7 @@ MAX_PROBES = 32_768  # in one round
 _REST = 32  # the level of no activation; a strong leader can carry a partner that is below it
 NO_PROMISE = 2 * _REST  # that of two atoms at rest, from which promises in cosines are measured
 NO_FLOOR = 511  # above any promise
-_DAMPING = 1.3 * 128 / 127  # stored calibrations depend on this
+_DAMPING = 1.1 * 128 / 127  # raising this, or `MOST_ALIKE`, would undermine stored calibrations
 _STRONGEST, _ROWS_AHEAD = 8, 6
 
 

@@ -16,7 +16,7 @@ from hei_store.core.candidates import (
     take_unseen,
 )
 from hei_store.core.codes import BIAS, NORM, Codes, Frame
-from hei_store.core.jit import f64, i64, kernel, passage, step, u64
+from hei_store.core.jit import i64, kernel, passage, step, u64
 from hei_store.core.narrowing import CANDIDATES, CHUNK, PATH, PROBES, Funnel
 from hei_store.core.pinning import kind_of, unpin
 from hei_store.core.plan import (
@@ -170,7 +170,7 @@ def _probe(run: _Run, scan_cost: int) -> bool:
             far = 4 * run.funnel.tally[CANDIDATES] < plan.budget
             wanted = reached - (_STRIDE / 2 if far else _STRIDE / 8)
             continue
-        closeness = f64(narrowing.needed_closeness(run.query, tables.codes, run.funnel, run.k))
+        closeness = narrowing.needed_closeness(run.query, tables.codes, run.funnel, run.k)
         wanted = expected_promise(closeness, fit) - run.depth
         enough = reached - _TOLERANCE
         if closeness > -1 and wanted > reached - _STRIDE:
