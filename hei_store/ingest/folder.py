@@ -3,7 +3,7 @@
 import hashlib
 import json
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from fnmatch import fnmatch
 from functools import partial
 from pathlib import Path
@@ -35,6 +35,7 @@ class _Options(NamedTuple):
     exclude: list[str]
     chunk_tokens: int | None = None
     encoding: str | None = None
+    drives: Sequence[str] = ()  # subfolders with documents that were mount points
 
 
 def sync_folder(
@@ -84,6 +85,7 @@ def sync_folder(
         load = partial(_chunks, root, path, content, splitter, options.encoding)
         version = digest(content, splitter.version, options.encoding)
         sources.append(Source(_name(path), version, load))
+    options = options._replace(drives=_drives(root, kept.drives, sources, report))
     if not sources and not report.failed and collection.sources(_OWNER + _name(root)):
         raise NotFoundError(
             f"{os.fspath(folder)} has no documents left to index, so nothing was changed. If it is"
@@ -137,7 +139,21 @@ def _name(path: str | Path) -> str:
 
 def _saved_options(collection: Collection, root: Path) -> _Options:
     entry = collection.entries(_OPTIONS).get([_name(root)]).get(_name(root))
-    return _Options([]) if entry is None else _Options(*json.loads(entry.value))
+    saved = _Options([]) if entry is None else _Options(*json.loads(entry.value))
+    return saved._replace(drives=tuple(saved.drives))
+
+
+def _drives(
+    root: Path, known: Sequence[str], sources: list[Source], report: SyncReport
+) -> tuple[str, ...]:
+    """The subfolders that are drives. A known one that is unmounted and bare goes in the report."""
+    folders = {Path(source.name).parent for source in sources}
+    above = folders.union(*(folder.parents for folder in folders))
+    filled = {str(folder) for folder in above if root in folder.parents}
+    away = [drive for drive in known if drive not in filled and not os.path.ismount(drive)]
+    for drive in away:
+        report.failed[drive] = "Its drive is not mounted. If it has gone for good, use --reset."
+    return tuple(sorted([*away, *filter(os.path.ismount, filled)]))
 
 
 def _relative(root: Path, pattern: str) -> str:

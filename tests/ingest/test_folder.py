@@ -199,6 +199,22 @@ def test_a_folder_that_looks_unmounted_keeps_its_rows(docs, folder, model):
     assert held(docs) == {"a.md": ["kept"]}
 
 
+def test_a_subfolder_keeps_its_rows_while_its_drive_is_away(docs, folder, model, monkeypatch):
+    (folder / "plain").mkdir()
+    for name in "a.md", "deep/b.md", "plain/c.md":
+        (folder / name).write_text(name)
+    with monkeypatch.context() as mounted:
+        mounted.setattr(os.path, "ismount", lambda path: path == str(folder / "deep"))
+        assert not sync_folder(docs, folder, model).failed
+    (folder / "deep/b.md").unlink()
+    (folder / "plain/c.md").unlink()
+    for _ in range(2):
+        assert list(sync_folder(docs, folder, model).failed) == [str(folder / "deep")]
+        assert sorted(held(docs)) == ["a.md", "deep/b.md"]
+    assert not sync_folder(docs, folder, model, reset=True).failed
+    assert list(held(docs)) == ["a.md"]
+
+
 def test_a_link_cannot_bring_in_a_file_that_is_outside_hidden_or_excluded(docs, folder, model):
     (folder / ".git").mkdir()
     for number, name in enumerate(("a.md", "../key", ".env", ".git/config", "deep/draft.md")):
