@@ -10,7 +10,7 @@ import logging
 import os
 import time
 from base64 import b64decode, b64encode
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from tempfile import SpooledTemporaryFile
 from typing import IO, TYPE_CHECKING, Self
@@ -29,6 +29,7 @@ if TYPE_CHECKING:
 PAGE = 2048  # vectors in memory at once
 LIFETIME = 7 * 24 * 3600  # seconds for which vectors are kept after the last attempt at them
 _BYTES_IN_MEMORY = 2**23
+_TRIES = 100
 _HEAD = 128  # bytes, of JSON; then come a tag for each row, and the matrix
 # A row counts only if its sum is right, since a power cut may leave any part of the file unwritten.
 _TAG = np.dtype([("key", f"V{KEY_BYTES}"), ("sum", "<u8")])
@@ -48,23 +49,15 @@ class Journal:
 
     @classmethod
     def beside(cls, collection: Handle, rows: int, dimension: int) -> Self:
-        """One that `recover` finds. A store in memory or on shards gets a temporary one."""
-        if (folder := _folder_of(collection)) is None:
-            return cls.temporary(rows, dimension)
-        run = os.urandom(8).hex()
-        path = folder / f"{_prefix_of(collection)}{run}"
-        mode = Path(str(collection.path)).stat().st_mode & 0o666
-        while True:  # others remove the folder when it is empty, and a journal that is not locked
-            with suppress(FileExistsError):
-                folder.mkdir(mode | (mode & 0o444) >> 2)
-            with suppress(FileNotFoundError):
-                file = os.fdopen(os.open(path, os.O_RDWR | os.O_CREAT, mode), "r+b")
-                if _locked(file):
-                    break
-                file.close()
-        journal = cls(file, path, rows, dimension, run)
-        file.write(json.dumps([rows, dimension, run]).encode().ljust(_HEAD))
-        return journal
+        """One that `recover` finds, or a temporary one if there can be none beside the store."""
+        if (folder := _folder_of(collection)) is not None:
+            run = os.urandom(8).hex()
+            path = folder / f"{_prefix_of(collection)}{run}"
+            with suppress(OSError):  # the folder may be another user's, or its name taken
+                if file := _created(path, Path(str(collection.path)).stat().st_mode & 0o666):
+                    file.write(json.dumps([rows, dimension, run]).encode().ljust(_HEAD))
+                    return cls(file, path, rows, dimension, run)
+        return cls.temporary(rows, dimension)
 
     def write(self, first: int, vectors: Array, keys: list[bytes] | None) -> None:
         """Fill consecutive rows. Only those that come with their passages' keys can be kept."""
@@ -168,6 +161,20 @@ def _folder_of(collection: Handle) -> Path | None:
 
 def _prefix_of(collection: Handle) -> str:
     return key_of(collection.name).hex() + "-"
+
+
+def _created(path: Path, mode: int) -> IO[bytes] | None:
+    """A new journal, locked. Others remove one that is not locked, and the folder if empty."""
+    for _ in range(_TRIES):
+        with suppress(FileExistsError):
+            path.parent.mkdir(mode | (mode & 0o444) >> 2)
+        with suppress(FileNotFoundError), ExitStack() as unless_ours:
+            file = os.fdopen(os.open(path, os.O_RDWR | os.O_CREAT, mode), "r+b")
+            unless_ours.enter_context(file)
+            if _locked(file):
+                unless_ours.pop_all()
+                return file
+    return None
 
 
 def _locked(file: IO[bytes]) -> bool:

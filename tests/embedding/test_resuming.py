@@ -198,3 +198,13 @@ def test_a_load_that_succeeds_stores_each_vector_once(tmp_path):
         store.add_texts(TEXTS, ids=TEXTS, batch_size=100)
     one, many = (file.stat().st_size for file in tmp_path.iterdir())
     assert one == many
+
+
+@pytest.mark.parametrize("take", [Path.touch, lambda name: name.symlink_to("nowhere")])
+def test_an_add_resumes_where_no_journal_can_be_made(path, take):
+    take(Path(f"{path}-vectors"))
+    first, second = Service(quota=300), Service()
+    with pytest.raises(ConnectionError):
+        add(first, path)
+    add(second, path)
+    assert paid(first, second) == len(TEXTS) + WITNESSES
