@@ -4,6 +4,7 @@ One that replaces a chunk takes its place. A new one goes where its batch or its
 it belongs, or else at the end. That matters to callers that write only the chunks that changed.
 """
 
+import re
 from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Sequence
@@ -20,6 +21,8 @@ from hei_store.storage import owners
 # What loaders and splitters number chunks by, coarsest first. The last two can restart in a source.
 _COUNTERS = "page", "page_number", "row", "seq_num", "chunk_index", "start_index"
 _TAIL = 16  # chunks, which are usually enough to show that new ones only carry on from them
+# An indexer adds a changed chunk before it deletes the old one, but never under a random id.
+_RANDOM_ID = re.compile(r"[0-9a-f]{8}-[0-9a-f]{4}-4[0-9a-f]{3}-[0-9a-f]{4}-[0-9a-f]{12}")
 _IN_SOURCE = "collection = ? AND source = ?"
 _UNOWNED = f"{_IN_SOURCE} AND owner IS NULL"
 type _Source = tuple[int, str]  # a collection's number, and a source
@@ -77,7 +80,8 @@ def place(
         kept = {row: at for row in rows if (at := positions[row]) is not None and not owned[row]}
         gaps = [last + 1] * len(new)  # the position that each new chunk goes before
         if not owned[new[0]]:
-            marked = _by_metadata(sql, (collection, name), [batch.metadatas[row] for row in new])
+            metadatas = [batch.metadatas[row] for row in new]
+            marked = _by_metadata(sql, (collection, name), metadatas, batch.ids[new[0]])
             listed = _by_batch(new, kept)
             found = (b if a is None else a for a, b in zip(listed, marked, strict=True))
             gaps = list(accumulate((last + 1 if gap is None else gap for gap in found), max))
@@ -108,7 +112,9 @@ def _by_batch(new: list[int], kept: dict[int, int]) -> list[int | None]:
     return [following[bisect_right(rows, row)] if following else None for row in new]
 
 
-def _by_metadata(sql: Connection, source: _Source, metadatas: list[str]) -> list[int | None]:
+def _by_metadata(
+    sql: Connection, source: _Source, metadatas: list[str], first_id: str
+) -> list[int | None]:
     nowhere: list[int | None] = [None] * len(metadatas)
     if max(_Mark.of(metadatas[0]).counters) < 0:
         return nowhere
@@ -117,7 +123,14 @@ def _by_metadata(sql: Connection, source: _Source, metadatas: list[str]) -> list
         return nowhere
     runs = _runs(sql, source, -1)
     alike = {rest: _alike(runs, mark) for rest, mark in {m.rest: m for m in marks}.items()}
+    if _RANDOM_ID.fullmatch(first_id) and _is_taken(alike[marks[0].rest], marks[0]):
+        return nowhere  # a further section, whose numbers start again
     return [_gap(alike[mark.rest], mark) for mark in marks]
+
+
+def _is_taken(alike: list[_Mark], mark: _Mark) -> bool:
+    """Whether a stored chunk has this very offset or index."""
+    return max(mark.counters[-2:]) >= 0 and any(mark.counters == o.counters for o in alike)
 
 
 def _runs(sql: Connection, source: _Source, limit: int) -> list[_Run]:

@@ -6,6 +6,8 @@ import pytest
 from langchain_core.documents import Document
 from langchain_core.indexing import InMemoryRecordManager, index
 
+from hei_store import HEIVectorStore
+from tests.embedding.service import Service
 from tests.langchain.parts import chunks, window
 
 LAYOUTS = {  # the metadata of the chunk at each of 24 places
@@ -55,3 +57,18 @@ def test_a_new_chunk_goes_between_the_stored_ones_that_it_is_listed_with(store):
     assert window(store, "a") == "a b c d e f g"
     store.add_documents(chunks(*"hfb"), ids=list("hfb"))
     assert window(store, "a") == "a b c d e f g h"
+
+
+@pytest.mark.parametrize("counter", ["start_index", "chunk_index"])
+@pytest.mark.parametrize("at_once", [1, 3])
+def test_sections_added_in_turn_are_not_interleaved(counter, at_once):
+    documents = [
+        Document(f"{section}{n}", metadata={"source": "book", counter: n})
+        for section in "abc"
+        for n in range(3)
+    ]
+    with HEIVectorStore(Service()) as store:
+        for first in range(0, len(documents), at_once):
+            store.add_documents(documents[first : first + at_once])
+        records = sorted(store.collection.records(), key=lambda record: record.position)
+    assert [record.text for record in records] == [d.page_content for d in documents]
