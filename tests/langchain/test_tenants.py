@@ -17,6 +17,7 @@ from hei_store.adapters.llama_index import HEIVectorStoreIndex
 from hei_store.cli.app import app
 from hei_store.ingest import sync_documents
 from hei_store.storage.entries import Entry
+from tests.embedding.service import Service
 from tests.langchain.parts import chunks, contents, index_texts, window
 
 KEY = ("tenant", "source")
@@ -265,3 +266,18 @@ def test_a_malformed_source_key_creates_nothing(model, path, key):
     with pytest.raises(InputError, match="source_key"):
         HEIVectorStore(model, path, source_key=key)
     assert not path.exists()
+
+
+def test_a_tenant_that_pandas_made_a_float_is_the_same_tenant():
+    with HEIVectorStore(Service(), source_key=KEY) as store:
+        for text, tenant in ("old", 7), ("other", 7.5), ("new", 7.0):
+            store.add_texts([text], [{"tenant": tenant, "source": "a"}], replace_sources=True)
+        assert [record.text for record in store.collection.records()] == ["other", "new"]
+
+
+@pytest.mark.parametrize("name", ["caf\udce9.md", 7.0])
+def test_any_name_alone_deletes_its_documents(name):
+    with HEIVectorStore(Service(), source_key=KEY) as store:
+        store.add_texts(["a", "b"], [{"tenant": "north", "source": s} for s in (name, "b.md")])
+        store.delete(sources=[name])
+        assert [record.text for record in store.collection.records()] == ["b"]

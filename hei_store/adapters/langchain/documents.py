@@ -90,7 +90,7 @@ def source_of(values: Any, keys: Keys = DEFAULT) -> str | None:
         value = values.get(keys[0])
         name = None if isinstance(value, (list, tuple, dict, set)) else label_of(value)
         return None if name is None else _fitted(name)
-    parts = [label_of(values.get(key)) for key in keys]
+    parts = [part_of(values.get(key)) for key in keys]
     if None in ([parts[keys.index(SOURCE_KEY)]] if SOURCE_KEY in keys else parts):
         return None
     return _fitted(json.dumps(parts, ensure_ascii=False))
@@ -106,6 +106,14 @@ def label_of(value: Any) -> str | None:
         return os.fsdecode(value)
     text = str(value)
     return None if text in ("nan", "NaT", "<NA>") else text  # how NumPy and pandas say "missing"
+
+
+def part_of(value: Any) -> str | None:
+    """`label_of` for one of several keys. In a column with a gap, pandas turns 7 into 7.0."""
+    if isinstance(value, (float, np.floating)) and value.is_integer():
+        value = int(value)
+    label = label_of(value)
+    return label and _fitted(label)
 
 
 def _fitted(name: str) -> str:

@@ -7,7 +7,7 @@ from itertools import batched
 from typing import Any
 
 from hei_store import metadata
-from hei_store.adapters.langchain.documents import DEFAULT, SOURCE_KEY, Keys, label_of, source_of
+from hei_store.adapters.langchain.documents import DEFAULT, SOURCE_KEY, Keys, part_of, source_of
 from hei_store.collection import Collection
 from hei_store.errors import InputError, MismatchError
 from hei_store.records import Record, checked_text, in_order, listed
@@ -31,7 +31,7 @@ def checked_keys(given: SourceKey) -> Keys | None:
 
 def scope_of(values: Mapping[str, Any], keys: Keys) -> tuple[str | None, ...]:
     """What tells apart the documents of one name, such as their tenant."""
-    return tuple(label_of(values.get(key)) for key in keys if key != _name_key(keys))
+    return tuple(part_of(values.get(key)) for key in keys if key != _name_key(keys))
 
 
 def _name_key(keys: Keys) -> str:
@@ -44,7 +44,8 @@ def sources_named(collection: Collection, keys: Keys, what: str, given: Iterable
     for item in listed(what, given):
         whole = len(keys) > 1 and isinstance(item, (tuple, list))
         if not whole:
-            names.add(source := source_of({SOURCE_KEY: item}))
+            source = source_of({SOURCE_KEY: item})
+            names.add(part_of(item))
         elif len(item) == len(keys):
             source = source_of(dict(zip(keys, item, strict=True)), keys)
         else:
