@@ -30,6 +30,7 @@ def sync(
     name: str,
     keep: Iterable[str] = (),
     dry_run: bool = False,
+    check_model: bool = True,
 ) -> SyncReport:
     """Make `records` the only rows of the sync called `name`. No other rows are touched.
 
@@ -37,6 +38,8 @@ def sync(
     record needs a source. One with an empty vector is embedded, unless its text is already stored;
     one with an empty id is given a stable id. The sources in `keep`, such as those that you failed
     to load, are not removed. Any other that is absent is, so no records at all empties the sync.
+
+    With `check_model=False`, a collection that has recorded no model takes any, and records none.
     """
     owner, kept = "name:" + checked_text("A sync's name", name), set(names("keep", keep))
     records = listed("records", records)
@@ -54,7 +57,8 @@ def sync(
         chunks.setdefault(record.source, []).append(replace(record, vector=vector))
         contents.setdefault(record.source, []).append(digest(tuple(fields), vector.tobytes()))
     sources = [Source(key, digest(contents[key]), chunks[key].copy) for key in chunks]
-    run = Sync(collection, owner, dry_run=dry_run, payloads=any(r.payload for r in records))
+    payloads = any(record.payload for record in records)
+    run = Sync(collection, owner, dry_run=dry_run, payloads=payloads, check_model=check_model)
     return run.run(sources, embedder, kept.__contains__)
 
 
@@ -83,7 +87,15 @@ def sync_documents(
             raise InputError(f"Row {row} has no source. Set {wanted}.")
     keep = sources_named(store.collection, keys, "keep", keep)
     embedder = embedder_of(store.embeddings)
-    return sync(store.collection, records, embedder, name=name, keep=keep, dry_run=dry_run)
+    return sync(
+        store.collection,
+        records,
+        embedder,
+        name=name,
+        keep=keep,
+        dry_run=dry_run,
+        check_model=store.check_model,
+    )
 
 
 def sync_nodes(
@@ -94,6 +106,7 @@ def sync_nodes(
     name: str,
     keep: Iterable[str] = (),
     dry_run: bool = False,
+    check_model: bool = True,
 ) -> SyncReport:
     """`sync` for LlamaIndex's nodes. A source is a `ref_doc_id`, or an unsplit node's own id.
 
@@ -106,4 +119,12 @@ def sync_nodes(
     embedder = replace(
         embedder_of(embed_model), embed_passages=embed_model.get_text_embedding_batch
     )
-    return sync(store.client, records, embedder, name=name, keep=keep, dry_run=dry_run)
+    return sync(
+        store.client,
+        records,
+        embedder,
+        name=name,
+        keep=keep,
+        dry_run=dry_run,
+        check_model=check_model,
+    )

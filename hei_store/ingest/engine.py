@@ -69,8 +69,9 @@ class Sync:
         *,
         dry_run: bool = False,
         payloads: bool = False,
+        check_model: bool = True,
     ) -> None:
-        self.report = SyncReport()
+        self.report, self._check_model = SyncReport(), check_model
         self._collection, self._owner, self._dry_run = collection, owner, dry_run
         # Reading a payload takes LlamaIndex, which a sync that writes none should not need.
         self._passage_of = passage_of if payloads else own_text
@@ -114,7 +115,8 @@ class Sync:
 
     def _write_all(self, changed: list[Source], embedder: Embedder, tell: OnProgress) -> None:
         tell(0, len(changed))
-        self._collection.use_model(embedder)
+        if self._check_model or self._collection.fingerprint() is not None:
+            self._collection.use_model(embedder)
         known = KnownVectors(self._collection, self._passage_of, {s.name for s in changed})
         batch: dict[Source, list[Record]] = {}
         size = 0

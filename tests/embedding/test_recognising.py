@@ -3,11 +3,13 @@
 from contextlib import suppress
 
 import pytest
+from langchain_core.documents import Document as Chunk
 from llama_index.core import Document
 
 from hei_store import Collection, HEIVectorStore, InputError, MismatchError
 from hei_store.adapters.llama_index import HEIVectorStoreIndex
 from hei_store.cli.opening import model_for
+from hei_store.ingest import sync_documents
 from tests.embedding.service import ForLlamaIndex, Service
 from tests.llama_index_adapter.parts import Lines, library
 
@@ -93,3 +95,19 @@ def test_the_command_line_does_not_take_a_class_for_a_model_on_the_hub(path):
         with pytest.raises(InputError, match=r"class Service.*--model"):
             model_for(store.collection, None)
         assert model_for(store.collection, "some/model").name == "some/model"
+
+
+def test_an_unchecked_store_syncs_beside_vectors_that_stand_for_other_texts(path):
+    service, documents = Service(), [Chunk("bees", metadata={"source": "a"})]
+    with HEIVectorStore(service, path, check_model=False) as store:
+        store.add_embeddings([("owls", service.embed_query("a summary"))])
+        with HEIVectorStore(service, path) as checked, pytest.raises(MismatchError):
+            sync_documents(checked, documents, name="s")
+        assert sync_documents(store, documents, name="s").added == ["a"]
+
+
+def test_a_sync_never_takes_another_model_than_the_recorded_one(path):
+    HEIVectorStore.from_texts(["owls"], Service(), path=path).close()
+    store = HEIVectorStore(Service(seed=1), path, check_model=False)
+    with store, pytest.raises(MismatchError):
+        sync_documents(store, [Chunk("bees", metadata={"source": "a"})], name="s")

@@ -76,7 +76,7 @@ class HEIVectorStore(Searchable):
                 f"embedding must be a LangChain Embeddings, not {type(embedding).__name__}."
                 ' To name a file, use path="docs.hei".'
             )
-        self._keys = checked_keys(source_key)
+        self._keys, self.check_model = checked_keys(source_key), check_model
         unchecked = embedding is None or path is None or not check_model
         embedder = None if unchecked else embedder_of(cast(Embeddings, embedding))
         opened, self._owns_collection = open_collection(
