@@ -19,7 +19,7 @@ from hei_store.errors import InputError, NotFoundError
 from hei_store.filters import FilterLike
 from hei_store.indexing import building
 from hei_store.records import Record, checked_text, in_order, listed, names
-from hei_store.storage import catalog, rows
+from hei_store.storage import catalog, rows, source_keys
 from hei_store.storage.catalog import Header
 
 
@@ -124,6 +124,8 @@ class Writing(Handle):
 
         def update(sql: Connection, header: Header) -> Header:
             stored = rows.by_id(sql, header, changes.ids)
+            records = partial(rows.records_of, list(stored.values()), header.dimension)
+            source_keys.refuse_moves(self.entries(source_keys.NAMESPACE), records, changes, merge)
             updated: dict[str, Fields] = {}
             for change in changes:
                 if change.id not in stored:

@@ -25,6 +25,7 @@ from hei_store.retrieval.request import Options, Request
 from hei_store.sharding.client import Client, folder_of
 from hei_store.sharding.coordinator import Coordinator
 from hei_store.sharding.part import Part, for_shards
+from hei_store.storage import source_keys
 
 
 class ShardedCollection(Client):
@@ -138,6 +139,8 @@ class ShardedCollection(Client):
         self, ids: Iterable[str], metadatas: Iterable[Mapping[str, Any]], *, merge: bool = True
     ) -> None:
         checked = check_columns(ids, None, metadatas, None)
+        entries = self.entries(source_keys.NAMESPACE)
+        source_keys.refuse_moves(entries, lambda: self.get(checked.ids), checked, merge)
         changes = [(change.id, metadata.loads(change.metadata)) for change in checked]
         self._change(Coordinator.update_metadata, changes, merge)
         self._index()

@@ -281,3 +281,16 @@ def test_any_name_alone_deletes_its_documents(name):
         store.add_texts(["a", "b"], [{"tenant": "north", "source": s} for s in (name, "b.md")])
         store.delete(sources=[name])
         assert [record.text for record in store.collection.records()] == ["b"]
+
+
+@pytest.mark.parametrize(("change", "merge"), [({"tenant": "south"}, True), ({"n": 1}, False)])
+def test_an_update_cannot_leave_a_chunk_in_another_tenants_document(change, merge):
+    north = {"tenant": "north", "source": "a"}
+    with HEIVectorStore(Service(), source_key=KEY) as store:
+        store.add_texts(["moved"], [north], ids=["x"])
+        with pytest.raises(InputError, match="source_key"):
+            store.collection.update_metadata(["x"], [change], merge=merge)
+        store.collection.update_metadata(["x"], [north | {"seen": True}], merge=merge)
+        store.add_texts(["moved"], [north | {"tenant": "south"}], ids=["x"])
+        store.add_texts(["new"], [north], replace_sources=True)
+        assert store.count() == 2

@@ -11,10 +11,10 @@ from hei_store.adapters.langchain.documents import DEFAULT, SOURCE_KEY, Keys, pa
 from hei_store.collection import Collection
 from hei_store.errors import InputError, MismatchError
 from hei_store.records import Record, checked_text, in_order, listed
+from hei_store.storage import source_keys
 from hei_store.storage.entries import Entry
 
 type SourceKey = str | Sequence[str] | None
-_NAMESPACE, _ENTRY = "sources", "source_key"
 _PAGE = 4096
 
 
@@ -68,9 +68,8 @@ def _name_in(source: str, keys: Keys) -> str:
 
 def agreed_keys(collection: Collection, wanted: Keys | None) -> Keys | None:
     """The keys that the collection records, which are `wanted` if it recorded none before."""
-    entries = collection.entries(_NAMESPACE)
-    if entry := entries.get([_ENTRY]).get(_ENTRY):
-        recorded = tuple(json.loads(entry.value))
+    entries = collection.entries(source_keys.NAMESPACE)
+    if recorded := source_keys.recorded(entries):
         if wanted not in (None, recorded):
             raise MismatchError(
                 f"{collection!r} identifies documents by source_key={recorded}, not {wanted}."
@@ -80,7 +79,7 @@ def agreed_keys(collection: Collection, wanted: Keys | None) -> Keys | None:
     if wanted is not None and wanted != DEFAULT:
         _refile(collection, wanted)
         if not collection.read_only:
-            entries.put([Entry(_ENTRY, json.dumps(wanted))])
+            entries.put([Entry(source_keys.ENTRY, json.dumps(wanted))])
     return wanted
 
 
