@@ -4,9 +4,10 @@ from contextlib import suppress
 
 import pytest
 from langchain_core.documents import Document as Chunk
-from llama_index.core import Document
+from llama_index.core import Document, VectorStoreIndex, load_index_from_storage
 
 from hei_store import Collection, HEIVectorStore, InputError, MismatchError
+from hei_store.adapters import llama_index
 from hei_store.adapters.llama_index import HEIVectorStoreIndex
 from hei_store.cli.opening import model_for
 from hei_store.ingest import sync_documents
@@ -88,6 +89,18 @@ def test_reads_and_deletes_that_need_no_vector_do_not_call_the_model(path):
         index.delete_ref_doc("birds")
         assert list(index.ref_doc_info) == ["bread", "parts"]
     assert down.calls == 0
+
+
+def test_a_plain_index_with_the_wrong_model_deletes_nothing_in_a_refresh(path):
+    right, wrong = (ForLlamaIndex(service=Service(seed=seed)) for seed in (0, 1))
+    with llama_index.HEIVectorStore(path, embed_model=right) as store:
+        options = {"embed_model": right, "transformations": [Lines()]}
+        VectorStoreIndex.from_documents(library(), store.storage_context(), **options)
+    with llama_index.HEIVectorStore(path, embed_model=wrong) as store:
+        index = load_index_from_storage(store.storage_context(), embed_model=wrong)
+        with pytest.raises(MismatchError):
+            index.refresh_ref_docs([Document(id_="birds", text="Changed.")])
+        assert store.client.count() == 6
 
 
 def test_the_command_line_does_not_take_a_class_for_a_model_on_the_hub(path):

@@ -327,7 +327,7 @@ class HEIVectorStoreIndex(VectorStoreIndex):
 
         Its other nodes in the docstore, which other indexes may need, go only if that is asked.
         """
-        self._vector_store.delete(ref_doc_id, **delete_kwargs)
+        self._vector_store.delete_unchecked(ref_doc_id, **delete_kwargs)
         if delete_from_docstore:
             self._docstore.delete_ref_doc(ref_doc_id, raise_error=False)
         elif not (

@@ -164,7 +164,15 @@ class HEIVectorStore(BasePydanticVectorStore):
         return nodes
 
     def delete(self, ref_doc_id: str, **delete_kwargs: Any) -> None:
-        """Delete a document's chunks, or the node with this id if it was stored unsplit."""
+        """Delete a document's chunks, or the node with this id if it was stored unsplit.
+
+        LlamaIndex refreshes a document by deleting it first, so the wrong model is refused here.
+        """
+        self.client.check_model()
+        self.delete_unchecked(ref_doc_id, **delete_kwargs)
+
+    def delete_unchecked(self, ref_doc_id: str, **delete_kwargs: Any) -> None:
+        """`delete`, without calling the model."""
         _refuse(delete_kwargs)
         keys = [checked_text("ref_doc_id", ref_doc_id)]
         self.client.delete(sources=keys)
