@@ -197,6 +197,8 @@ def _on_field(field: Field, spec: Any, depth: int) -> Filter:
     _check_depth(depth)
     if not (isinstance(spec, Mapping) and any(str(name).startswith("$") for name in spec)):
         value = spec if type(spec) in (str, int) else plain(spec)
+        if isinstance(value, float | np.floating) and np.isnan(value):  # a gap, to pandas
+            value = None
         items = value if isinstance(value, (list, tuple)) else ()
         return where(field, "$in", [value, *items])  # a list stands for each of its items too
     return And(

@@ -248,6 +248,13 @@ def test_random_filter_trees_agree_with_plain_python(mixed, spec):
     assert sorted(rows_of(docs.search([1, 0], k=400, filter=spec))) == sorted(expected)
 
 
+def test_a_plain_nan_matches_the_gaps():
+    assert matching([1, None, float("nan")], float("nan")) == matching(
+        [1, None, float("nan")], None
+    )
+    assert len(matching([1, None, float("nan")], float("nan"))) == 2
+
+
 def test_all_of_a_list_with_nan_matches_nothing():
     assert matching([[1], [2], None], {"$all": [1, float("nan")]}) == []
     assert matching([[1], [2], None], {"$all": [float("nan")]}) == []
