@@ -38,7 +38,6 @@ from hei_store.analysis import evaluate
 from hei_store.sharding import calls
 from hei_store.sharding.layout import Folder, home_of
 from hei_store.storage.entries import Entry
-from tests.langchain.models import Model
 from tests.langchain.parts import CLONES, chunks, index_texts, window
 from tests.synthetic import exact_top, recall_of, topical
 
@@ -215,8 +214,11 @@ class TestLangChain(VectorStoreIntegrationTests):
             yield store
 
 
+MODEL = TestLangChain.get_embeddings()  # the shared collection keeps the first model that it meets
+
+
 def test_namespaces_keep_their_own_documents(sharded):
-    store = HEIVectorStore(Model(size=6), sharded)
+    store = HEIVectorStore(MODEL, sharded)
     for name in "ns":
         index_texts(store, name, f"{name}1", "terms", f"{name}2")
     assert [window(store, text) for text in ("n1", "s2")] == ["n1 terms n2", "s1 terms s2"]
@@ -226,10 +228,12 @@ def test_namespaces_keep_their_own_documents(sharded):
 
 
 def test_source_key_tells_tenants_apart(sharded):
-    store = HEIVectorStore(Model(size=6), sharded, source_key=("tenant", "source"))
+    store = HEIVectorStore(MODEL, sharded, source_key=("tenant", "source"))
     for tenant in "nsn":
         store.add_documents(chunks(f"{tenant}1", f"{tenant}2", tenant=tenant), replace_sources=True)
     assert window(store, "n2") == "n1 n2"
+    with pytest.raises(InputError, match="source_key"):
+        sharded.update_metadata([next(sharded.records({"tenant": "n"})).id], [{"tenant": "s"}])
     HEIVectorStore(path=sharded).delete(sources=[("n", "faq.md")])
     assert window(store, "s1") == "s1 s2" and store.count() == 2
 
@@ -238,7 +242,7 @@ def test_source_key_tells_tenants_apart(sharded):
 def test_a_copy_is_another_handle_that_closes_alone(sharded, clone):
     with clone(sharded) as twin:
         twin.upsert(["a"], ONE, ["owls"])
-    with clone(HEIVectorStore(Model(size=6), sharded)) as store:
+    with clone(HEIVectorStore(MODEL, sharded)) as store:
         assert store.similarity_search("owls")[0].id == "a"
     assert sharded.count() == 1
     with pytest.raises(StorageError, match="closed"):
