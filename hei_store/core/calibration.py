@@ -44,7 +44,7 @@ def plan_for(calibration: Calibration | None, recall: float, budget: int = 0) ->
         return EXACT
     miss = 1 - recall
     # A sketch loses a neighbour this often at worst, when the neighbour lies right at the bar.
-    slack, scan_slack = max(_deviations(miss / 3), 1.0), _deviations(miss / 10)
+    slack, scan_slack = max(_deviations(miss / 2.5), 1.0), _deviations(miss / 10)
     if calibration is None:
         return Plan(NEVER, budget, 0.0, 0.0, 0.0, 0.0, scan_slack, scan_slack)
     curves, easy, hardest, fit = calibration

@@ -64,7 +64,7 @@ def evident_floor(plan: Plan, promise: float, closeness: float, fit: float) -> f
 @step
 def needs_witnesses(plan: Plan, closeness: float) -> bool:
     """A query that is split between subjects is further than usual from the hits in either."""
-    return closeness < (0.45 + 0.55 * plan.caution) * plan.easy * plan.usual_fit
+    return closeness < plan.caution * plan.caution * plan.easy * plan.usual_fit
 
 
 @step

@@ -44,7 +44,7 @@ _START_COST, _PROBE_COST, _POSTING_COST = 3000, 3, 0.4
 _NEW_SHARE = 0.6  # of postings, those that are not repeats
 _STRIDE = 0.1  # the most that the floor falls in a round, in cosines
 _TOLERANCE = 0.005  # how far off either way the last floor may be, which saves slim rounds
-_HEAD_START = 0.025  # of the first floor; a second round costs less than probing too deep
+_HEAD_START = 0.015  # of the first floor; a second round costs less than probing too deep
 
 
 class Tables(NamedTuple):
@@ -156,14 +156,14 @@ def _probe(run: _Run, scan_cost: int) -> bool:
         pairs = probes.pairs_between(tables.atoms, space, floor, ceiling)
         if pairs < 0:
             break
-        if ceiling == NO_FLOOR:
-            pairs = probes.add_own_pair(tables.atoms, run.query, space, pairs, floor)
         keys, reached = space.keys[:pairs], (floor - NO_PROMISE) / per_cosine
         cost = _PROBE_COST * pairs + per_posting * count_postings(keys, tables.segments)
         spent += cost
         if not plan.budget and (cost > scan_cost or spent > 2 * scan_cost):
             break
-        _walk(run, keys)
+        if ceiling == NO_FLOOR:  # here, as the other lists are still loading
+            pairs = probes.add_own_pair(tables.atoms, run.query, space, pairs, floor)
+        _walk(run, space.keys[:pairs])
         if plan.budget:
             if _budget_is_spent(run):
                 return True
