@@ -22,7 +22,8 @@ _HIDDEN, _FILTER_MARGIN = 8, 0.02
 # rises with two cosines: the query's closeness to its k-th neighbour, and its fit. So calibration
 # has only an offset to find, and easy queries stop early. Stored calibrations depend on these two.
 _PER_CLOSENESS, _PER_FIT = 0.55, 0.85
-_PER_SHORTFALL = 3.2
+
+_PER_SHORTFALL = 2.6  # how much less a witness counts, the further it falls short
 
 
 class Plan(NamedTuple):
@@ -71,7 +72,7 @@ def needs_witnesses(plan: Plan, closeness: float) -> bool:
 def witness_floor(plan: Plan, promise: float, shortfall: float, closeness: float) -> float:
     """The floor that a witness calls for, whose closeness is `shortfall` too low to be a hit.
 
-    A near miss asks for a floor under its own promise. One that misses by half of the hits'
+    A near miss asks for a floor under its own promise. One that misses by most of the hits'
     `closeness`, as the best of some unrelated rows does, asks for nothing.
     """
     return (

@@ -12,7 +12,7 @@ from hei_store.core.narrowing import Funnel
 from hei_store.core.query import Query, bound_by_sketch
 from hei_store.core.simd import at_least, lowest_bit, prefetch, prefetch_row
 
-_PARTS = 4  # of the sample, each of which gives one witness
+_PARTS = 8  # of the sample, each of which gives one witness
 _FEWEST, _ONE_IN = 256, 1024  # the sample's size at the default recall: whichever is more
 
 
