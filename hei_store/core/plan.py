@@ -64,8 +64,8 @@ def evident_floor(plan: Plan, promise: float, closeness: float, fit: float) -> f
 
 @step
 def needs_witnesses(plan: Plan, closeness: float) -> bool:
-    """A query that is split between subjects is further than usual from the hits in either."""
-    return closeness < plan.caution * plan.caution * plan.easy * plan.usual_fit
+    """Always from the default recall up. Below it, only if the hits are unusually far."""
+    return (1 - plan.caution) * closeness <= 0.13 * plan.easy * plan.usual_fit
 
 
 @step
