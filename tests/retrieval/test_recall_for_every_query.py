@@ -95,6 +95,12 @@ def test_queries_between_two_subjects(later):
         assert recall(docs, varied[:ASKED] + form.filled(ASKED)) >= 0.98
 
 
+def test_queries_between_a_majority_and_a_distant_minority():
+    many, few = Form(6), Form(7)
+    with loaded(np.vstack([many.filled(ROWS), few.filled(1500)])) as docs:
+        assert recall(docs, many.filled(ASKED) + few.filled(ASKED)) >= 0.98
+
+
 @pytest.fixture(scope="module")
 def mixed_lengths():
     rng = np.random.default_rng(5)
