@@ -85,13 +85,13 @@ def sync_folder(
         load = partial(_chunks, root, path, content, splitter, options.encoding)
         version = digest(content, splitter.version, options.encoding)
         sources.append(Source(_name(path), version, load))
-    options = options._replace(drives=_drives(root, kept.drives, sources, report))
     if not sources and not report.failed and collection.sources(_OWNER + _name(root)):
         raise NotFoundError(
             f"{os.fspath(folder)} has no documents left to index, so nothing was changed. If it is"
             " on a drive, check that it is mounted. To remove its rows, use hei forget."
         )
     _check_no_overlap(collection, root, sources)
+    options = options._replace(drives=_drives(root, kept.drives, sources, report))
     if options != saved and not dry_run:  # now, so that an interrupted run can resume without them
         if options.chunk_tokens != saved.chunk_tokens:
             splitter.check()

@@ -215,6 +215,21 @@ def test_a_subfolder_keeps_its_rows_while_its_drive_is_away(docs, folder, model,
     assert list(held(docs)) == ["a.md"]
 
 
+def test_a_bare_folder_keeps_its_rows_when_a_drive_inside_it_is_away_too(
+    docs, folder, model, monkeypatch
+):
+    for name in "a.md", "deep/b.md":
+        (folder / name).write_text(name)
+    with monkeypatch.context() as mounted:
+        mounted.setattr(os.path, "ismount", lambda path: path == str(folder / "deep"))
+        sync_folder(docs, folder, model)
+    shutil.rmtree(folder)
+    folder.mkdir()
+    with pytest.raises(NotFoundError, match="mounted"):
+        sync_folder(docs, folder, model)
+    assert sorted(held(docs)) == ["a.md", "deep/b.md"]
+
+
 def test_a_link_cannot_bring_in_a_file_that_is_outside_hidden_or_excluded(docs, folder, model):
     (folder / ".git").mkdir()
     for number, name in enumerate(("a.md", "../key", ".env", ".git/config", "deep/draft.md")):
