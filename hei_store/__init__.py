@@ -3,7 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from hei_store.errors import (
+from hei_store.model.errors import (
     HEIError,
     InputError,
     MismatchError,
@@ -15,25 +15,25 @@ from hei_store.errors import (
 if TYPE_CHECKING:
     from hei_store.adapters.langchain import HEIVectorStore
     from hei_store.collection import Collection
-    from hei_store.core.config import HEIConfig, View
     from hei_store.core.index import HEIIndex
-    from hei_store.model import Embedder
-    from hei_store.overview import list_collections
-    from hei_store.records import Hit, Record
+    from hei_store.embedding.embedder import Embedder
+    from hei_store.model.config import HEIConfig, View
+    from hei_store.model.records import Hit, Record
     from hei_store.sharding.collection import ShardedCollection as ShardedCollection
+    from hei_store.storage.overview import list_collections
 
 # Names load on first use, so that importing the package loads neither Numba nor a framework.
 _MODULES = {
     "Collection": "collection",
-    "Embedder": "model",
-    "HEIConfig": "core.config",
+    "Embedder": "embedding.embedder",
+    "HEIConfig": "model.config",
     "HEIIndex": "core.index",
     "HEIVectorStore": "adapters.langchain",
-    "Hit": "records",
-    "Record": "records",
+    "Hit": "model.records",
+    "Record": "model.records",
     "ShardedCollection": "sharding.collection",  # not in `__all__`, as it needs an extra
-    "View": "core.config",
-    "list_collections": "overview",
+    "View": "model.config",
+    "list_collections": "storage.overview",
 }
 
 __all__ = [

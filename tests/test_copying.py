@@ -19,7 +19,7 @@ from hei_store.adapters.llama_index import (
     HEIVectorStoreIndex,
     embedder_of,
 )
-from hei_store.storage.entries import Entry
+from hei_store.model.entries import Entry
 from tests.llama_index_adapter.parts import Lines, Words, library, node, texts_of
 
 

@@ -15,7 +15,7 @@ from huggingface_hub.constants import HF_HUB_CACHE
 
 from hei_store import InputError, MissingExtraError, NotFoundError
 from hei_store.adapters.langchain import LocalEmbeddings
-from hei_store.local_model import DEFAULT_RERANKER, LocalModel, LocalReranker, _is_downloaded
+from hei_store.embedding.local import DEFAULT_RERANKER, LocalModel, LocalReranker, _is_downloaded
 
 TEXT = "Swallows winter in Africa."
 

@@ -9,8 +9,8 @@ from benchmarks import templated
 from benchmarks.harness import Bench, Table
 from hei_store import Collection
 from hei_store.analysis import evaluate
-from hei_store.core.config import Metric
 from hei_store.core.vectors import unit
+from hei_store.model.config import Metric
 
 
 class Trial(NamedTuple):

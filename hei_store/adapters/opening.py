@@ -7,9 +7,9 @@ from copy import copy
 from typing import Any, cast
 
 from hei_store.collection import Collection
-from hei_store.core.config import DEFAULT_RECALL
-from hei_store.errors import InputError, StorageError
-from hei_store.model import Embedder
+from hei_store.embedding.embedder import Embedder
+from hei_store.model.config import DEFAULT_RECALL
+from hei_store.model.errors import InputError, StorageError
 
 type Location = str | os.PathLike[str] | Collection | None
 _OUR_NAMES = {  # for the arguments of other stores

@@ -7,10 +7,10 @@ from urllib.parse import quote
 
 import numpy as np
 
-from hei_store.core.arrays import Array
-from hei_store.errors import StorageError
-from hei_store.local_model import LocalModel
-from hei_store.progress import Progress
+from hei_store.embedding.local import LocalModel
+from hei_store.model.checks import Array
+from hei_store.model.errors import StorageError
+from hei_store.runtime.progress import Progress
 
 _BATCH, _SAVE_EVERY = 512, 32  # texts, and batches
 

@@ -11,12 +11,11 @@ from hei_store.analysis.subjects import Data, check_enough, sample_rows, subject
 from hei_store.analysis.tables import table
 from hei_store.collection import Collection
 from hei_store.core import generation as generations
-from hei_store.core.arrays import Array
-from hei_store.core.config import HEIConfig, View, whole_number
 from hei_store.core.generation import FittedView, Generation
 from hei_store.core.hyperedges import subsets
 from hei_store.core.index import HEIIndex
-from hei_store.core.vectors import as_matrix
+from hei_store.model.checks import Array, as_matrix, whole_number
+from hei_store.model.config import HEIConfig, View
 
 _POOL_QUERIES = 1000
 _EVEN, _SKEWED = 0.95, 0.85  # normalised entropies; the paper's two models lie on either side

@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from hei_store.core.arrays import Array
 from hei_store.core.vectors import unit
+from hei_store.model.checks import Array
 
 SMALLEST = 20  # queries; the recall of fewer is mostly chance
 _MOST_GROUPS, _ROUNDS = 10, 20

@@ -12,8 +12,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from hei_store.core.config import whole_number
-from hei_store.errors import InputError, NotFoundError
+from hei_store.model.checks import whole_number
+from hei_store.model.errors import InputError, NotFoundError
 
 _QRELS_COLUMNS = "query-id", "corpus-id", "score"
 _PAIR_COLUMNS = ("question1", "question2", "is_duplicate"), ("sentence1", "sentence2", "score")

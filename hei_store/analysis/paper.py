@@ -14,10 +14,10 @@ from hei_store.analysis.diversity import diagnose
 from hei_store.analysis.labels import Labels, find_file, read_pairs
 from hei_store.analysis.relevance import Relevance, evaluate_relevance
 from hei_store.analysis.tables import table
-from hei_store.core.arrays import Array
-from hei_store.core.config import HEIConfig
-from hei_store.errors import HEIError
-from hei_store.local_model import DEFAULT_MODEL, LocalModel
+from hei_store.embedding.local import DEFAULT_MODEL, LocalModel
+from hei_store.model.checks import Array
+from hei_store.model.config import HEIConfig
+from hei_store.model.errors import HEIError
 
 CONFIGS = {
     "Positive": HEIConfig.paper("positive"),

@@ -8,7 +8,7 @@ import numpy as np
 
 from hei_store.analysis.diversity import Diagnosis
 from hei_store.analysis.quality import IndexQuality
-from hei_store.errors import InputError, needs_extra
+from hei_store.model.errors import InputError, needs_extra
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

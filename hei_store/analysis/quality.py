@@ -13,11 +13,10 @@ from numpy.typing import ArrayLike
 from hei_store.analysis.groups import similar_groups
 from hei_store.analysis.subjects import Data, Key, Subject, subject_of, target_of
 from hei_store.analysis.tables import table
-from hei_store.core.arrays import Array
-from hei_store.core.config import HEIConfig, whole_number
-from hei_store.core.vectors import as_matrix
-from hei_store.errors import InputError
-from hei_store.filters import FilterLike
+from hei_store.model.checks import Array, as_matrix, whole_number
+from hei_store.model.config import HEIConfig
+from hei_store.model.errors import InputError
+from hei_store.model.filters import FilterLike
 
 Ranking = list[tuple[Key, float]]
 

@@ -12,9 +12,9 @@ from hei_store.analysis.quality import IndexQuality, Ranking, run_trial
 from hei_store.analysis.subjects import Data, Key, Subject, subject_of, target_of
 from hei_store.analysis.tables import table
 from hei_store.collection import Collection
-from hei_store.core.config import HEIConfig, whole_number
-from hei_store.core.vectors import as_matrix
-from hei_store.errors import InputError
+from hei_store.model.checks import as_matrix, whole_number
+from hei_store.model.config import HEIConfig
+from hei_store.model.errors import InputError
 
 
 @dataclass(frozen=True)

@@ -6,14 +6,14 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike
 
-from hei_store import filters
 from hei_store.collection import Collection
-from hei_store.core.arrays import Array
-from hei_store.core.config import DEFAULT_RECALL, HEIConfig, recall_target
 from hei_store.core.generation import Generation
 from hei_store.core.index import HEIIndex
-from hei_store.errors import InputError
-from hei_store.filters import FilterLike
+from hei_store.model import filters
+from hei_store.model.checks import Array, recall_target
+from hei_store.model.config import DEFAULT_RECALL, HEIConfig
+from hei_store.model.errors import InputError
+from hei_store.model.filters import FilterLike
 
 type Data = ArrayLike | HEIIndex | Collection
 type Key = Any  # a row number in an index, an id in a collection

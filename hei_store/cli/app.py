@@ -9,7 +9,7 @@ from typing import Annotated
 from typer import Exit, Option, Typer
 
 from hei_store.cli import indexing, measuring, moving, output, searching, upkeep
-from hei_store.errors import HEIError, InputError, MissingExtraError, NotFoundError
+from hei_store.model.errors import HEIError, InputError, MissingExtraError, NotFoundError
 
 # 1 is for a command that finished but has faults to report. Typer gives 2 for bad usage.
 _EXIT_CODES = {InputError: 2, NotFoundError: 3, FileNotFoundError: 3, MissingExtraError: 5}

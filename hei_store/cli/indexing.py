@@ -10,7 +10,7 @@ from typer import Argument, Exit, Option
 
 from hei_store.cli import options, output
 from hei_store.cli.opening import existing, model_for, remember_prompts
-from hei_store.errors import NotFoundError
+from hei_store.model.errors import NotFoundError
 
 if TYPE_CHECKING:
     from hei_store.ingest import SyncReport

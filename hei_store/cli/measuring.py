@@ -8,11 +8,11 @@ from typer import Option
 
 from hei_store.cli import options, output
 from hei_store.cli.opening import existing, model_for
-from hei_store.errors import InputError
+from hei_store.model.errors import InputError
 
 if TYPE_CHECKING:
     from hei_store.analysis import IndexQuality, Relevance
-    from hei_store.local_model import LocalModel
+    from hei_store.embedding.local import LocalModel
 
 Plot = Annotated[Path | None, Option(help="Also draw a chart, as NAME.png, .svg or .pdf.")]
 _CURVE = 0.8, 0.9, 0.95, 0.99, 1.0  # the recall targets that a chart shows

@@ -5,12 +5,12 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from hei_store.errors import InputError
-from hei_store.overview import list_collections
+from hei_store.model.errors import InputError
+from hei_store.storage.overview import list_collections
 
 if TYPE_CHECKING:
     from hei_store.collection import Collection
-    from hei_store.local_model import LocalModel
+    from hei_store.embedding.local import LocalModel
 
 _PROMPTS = "prompts"  # the namespace of entries that hold each model's two prompts
 
@@ -34,7 +34,7 @@ def model_for(
     device: str | None = None,
 ) -> LocalModel:
     """The model named, or else the one that the collection remembers, with its prompts."""
-    from hei_store.local_model import DEFAULT_MODEL, LocalModel
+    from hei_store.embedding.local import DEFAULT_MODEL, LocalModel
 
     info = collection.info()
     if name is None and info.count and info.model is None:
@@ -74,7 +74,7 @@ def _is_class_name(name: str) -> bool:
 
 def remember_prompts(collection: Collection, model: LocalModel) -> None:
     """Call this only once the collection has accepted the model."""
-    from hei_store.storage.entries import Entry
+    from hei_store.model.entries import Entry
 
     prompts, entries = [model.query_prompt, model.passage_prompt], collection.entries(_PROMPTS)
     key = collection.info().model or model.name

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 
 from typer import Option
 
-from hei_store.errors import InputError
+from hei_store.model.errors import InputError
 
 STORE = Path("store.hei")
 _MODEL = "Model"

@@ -7,10 +7,10 @@ from typer import Argument, Option
 
 from hei_store.cli import options, output
 from hei_store.cli.opening import existing, model_for
-from hei_store.errors import InputError, NotFoundError
+from hei_store.model.errors import InputError, NotFoundError
 
 if TYPE_CHECKING:
-    from hei_store.records import Hit
+    from hei_store.model.records import Hit
 
 
 def search(
@@ -41,8 +41,8 @@ def search(
     as_json: options.Json = False,
 ) -> None:
     """Find the passages that best answer a question."""
-    from hei_store.local_model import LocalReranker
-    from hei_store.records import MAX_RECORD_CHARACTERS, checked_text
+    from hei_store.embedding.local import LocalReranker
+    from hei_store.model.checks import MAX_RECORD_CHARACTERS, checked_text
 
     if not checked_text("The question", question, MAX_RECORD_CHARACTERS).strip():
         raise InputError("The question is empty.")

@@ -8,7 +8,7 @@ from typer import Argument, Exit, Option
 
 from hei_store.cli import options, output
 from hei_store.cli.opening import existing
-from hei_store.overview import list_collections
+from hei_store.storage.overview import list_collections
 
 Each = Annotated[str | None, Option("--collection", "-c", help="Only this collection.")]
 

@@ -7,10 +7,10 @@ from numpy.typing import ArrayLike
 
 from hei_store.collection.handle import Handle
 from hei_store.core import calibration
-from hei_store.core.arrays import Array
-from hei_store.errors import InputError, NotFoundError
-from hei_store.indexing import audit, stored
-from hei_store.indexing.audit import Report
+from hei_store.index import audit, stored
+from hei_store.index.audit import Report
+from hei_store.model.checks import Array
+from hei_store.model.errors import InputError, NotFoundError
 from hei_store.storage import catalog
 from hei_store.storage.catalog import Header
 

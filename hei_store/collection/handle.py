@@ -8,21 +8,22 @@ from pathlib import Path
 from sqlite3 import Connection
 from typing import Any, Self
 
-from hei_store.contract import Contract, asked_for
-from hei_store.core.config import DEFAULT_RECALL, HEIConfig, Metric, recall_target
+from hei_store.embedding.contract import Contract, asked_for
+from hei_store.embedding.embedder import Embedder, Fingerprint
 from hei_store.embedding.journal import recover
-from hei_store.errors import DamagedIndexError, InputError, NotFoundError, StorageError
-from hei_store.indexing.building import Built
-from hei_store.indexing.reader import Reader
-from hei_store.indexing.replica import Replica
-from hei_store.indexing.upkeep import Upkeep
-from hei_store.model import Embedder, Fingerprint
-from hei_store.overview import CollectionInfo
-from hei_store.records import Record, checked_text
+from hei_store.index.building import Built
+from hei_store.index.reader import Reader
+from hei_store.index.replica import Replica
+from hei_store.index.upkeep import Upkeep
+from hei_store.model.checks import checked_text, recall_target
+from hei_store.model.config import DEFAULT_RECALL, HEIConfig, Metric
+from hei_store.model.entries import Entries, namespaces
+from hei_store.model.errors import DamagedIndexError, InputError, NotFoundError, StorageError
+from hei_store.model.records import Record
 from hei_store.storage import catalog, rows
 from hei_store.storage.catalog import Header
 from hei_store.storage.database import Database
-from hei_store.storage.entries import Entries, namespaces
+from hei_store.storage.overview import CollectionInfo
 
 _log = logging.getLogger("hei_store")
 _SAMPLED = 256  # records among which to look for texts to try a model on

@@ -8,21 +8,20 @@ from typing import Unpack
 import numpy as np
 from numpy.typing import ArrayLike
 
-from hei_store import filters
 from hei_store.collection.handle import Handle
 from hei_store.core.arrays import Array, unpack
-from hei_store.core.config import recall_target, whole_number
 from hei_store.core.pinning import Pinned
 from hei_store.core.plan import Plan
 from hei_store.core.snapshot import Allowed, Explanation, Snapshot
-from hei_store.core.threads import in_chunks
-from hei_store.core.vectors import as_matrix
-from hei_store.filters import And, Attribute, Condition, Filter, FilterLike
-from hei_store.indexing.planning import plan_among
-from hei_store.indexing.reader import Reader
-from hei_store.records import Hit, Record, checked_text, names
+from hei_store.index.planning import plan_among
+from hei_store.index.reader import Reader
+from hei_store.model import filters
+from hei_store.model.checks import as_matrix, checked_text, names, recall_target, whole_number
+from hei_store.model.filters import And, Attribute, Condition, Filter, FilterLike
+from hei_store.model.records import Hit, Record
+from hei_store.model.request import Options, Request, check_names, checked_query
 from hei_store.retrieval import pipeline
-from hei_store.retrieval.request import Options, Request, check_names, checked_query
+from hei_store.runtime.threads import in_chunks
 from hei_store.storage import rows
 from hei_store.storage.catalog import Header
 

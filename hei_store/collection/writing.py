@@ -8,18 +8,17 @@ from typing import Any
 
 from numpy.typing import ArrayLike
 
-from hei_store import batches, filters, metadata
-from hei_store.batches import Batch, Fields
 from hei_store.collection.handle import Handle
 from hei_store.collection.reading import matching_rows
-from hei_store.core.arrays import Array
-from hei_store.core.vectors import as_matrix
 from hei_store.embedding.journal import recover
-from hei_store.errors import InputError, NotFoundError
-from hei_store.filters import FilterLike
-from hei_store.indexing import building
-from hei_store.records import Record, checked_text, in_order, listed, names
-from hei_store.storage import catalog, rows, source_keys
+from hei_store.index import building
+from hei_store.model import batches, filters, metadata, source_keys
+from hei_store.model.batches import Batch, Fields
+from hei_store.model.checks import Array, as_matrix, checked_text, in_order, listed, names
+from hei_store.model.errors import InputError, NotFoundError
+from hei_store.model.filters import FilterLike
+from hei_store.model.records import Record
+from hei_store.storage import catalog, rows
 from hei_store.storage.catalog import Header
 
 

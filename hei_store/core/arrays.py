@@ -2,12 +2,12 @@
 
 import mmap
 from math import prod
-from typing import Any
 
 import numpy as np
-from numpy.typing import DTypeLike, NDArray
+from numpy.typing import DTypeLike
 
-Array = NDArray[Any]
+from hei_store.model.checks import Array as Array
+
 LINE = 64  # bytes in a cache line, and in the widest vector register
 
 

@@ -14,11 +14,11 @@ from numpy.typing import ArrayLike
 from hei_store.core import neighbours
 from hei_store.core.arrays import Array
 from hei_store.core.codes import Codes
-from hei_store.core.config import DEFAULT_RECALL, Metric
 from hei_store.core.generation import Generation
 from hei_store.core.plan import EXACT, KS, NEVER, Plan, expected_promise
-from hei_store.core.vectors import as_matrix
-from hei_store.errors import InputError
+from hei_store.model.checks import as_matrix
+from hei_store.model.config import DEFAULT_RECALL, Metric
+from hei_store.model.errors import InputError
 
 QUERIES = 1024
 MIN_QUERIES = 32

@@ -17,7 +17,7 @@ from numba.core.codegen import JITCodeLibrary
 from numba.core.compiler import Compiler
 from numba.core.compiler_lock import global_compiler_lock
 
-from hei_store.core import forks
+from hei_store.runtime import forks
 
 # Taken on import: by the time of a compilation, an upgrade may have replaced the files.
 _SOURCES = hashlib.sha256(

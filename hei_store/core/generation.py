@@ -14,11 +14,11 @@ from hei_store.core import atoms, codes, heap, hyperedges, postings, training
 from hei_store.core.arrays import Array
 from hei_store.core.atoms import NO_ATOMS, Atoms
 from hei_store.core.codes import Codes, Frame
-from hei_store.core.config import HEIConfig, View
 from hei_store.core.jit import kernel
 from hei_store.core.postings import Postings
-from hei_store.core.threads import in_chunks
 from hei_store.core.vectors import unit
+from hei_store.model.config import HEIConfig, View
+from hei_store.runtime.threads import in_chunks
 
 TRAIN_AT = 16_384  # below this many rows a scan is as fast as hyperedges
 _MEAN_SAMPLE = 4096

@@ -8,13 +8,13 @@ from numpy.typing import ArrayLike
 
 from hei_store.core import calibration
 from hei_store.core.arrays import Array, aligned
-from hei_store.core.config import DEFAULT_RECALL, HEIConfig, recall_target, whole_number
 from hei_store.core.pinning import Pinned
 from hei_store.core.plan import Plan
 from hei_store.core.snapshot import Explanation, Snapshot
-from hei_store.core.threads import in_chunks
-from hei_store.core.vectors import as_floats, as_matrix, as_query
-from hei_store.errors import InputError
+from hei_store.model.checks import as_floats, as_matrix, as_query, recall_target, whole_number
+from hei_store.model.config import DEFAULT_RECALL, HEIConfig
+from hei_store.model.errors import InputError
+from hei_store.runtime.threads import in_chunks
 
 
 class HEIIndex:

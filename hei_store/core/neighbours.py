@@ -15,8 +15,8 @@ from hei_store.core.jit import boolean, f32, has, i32, kernel, u64
 from hei_store.core.probes import NO_PROMISE, ProbeSpace
 from hei_store.core.query import QuerySpace, code_product, prepare, query_space
 from hei_store.core.simd import TILE_ROWS, activate_rows, at_least, lowest_bit
-from hei_store.core.threads import in_chunks
 from hei_store.core.vectors import unit
+from hei_store.runtime.threads import in_chunks
 
 # The facts about a neighbour: its ranking score, its closeness, its best promise, and its norm
 # times the query's, which turns a closeness into a score.

@@ -5,9 +5,9 @@ from typing import NamedTuple
 import numpy as np
 
 from hei_store.core.arrays import Array
-from hei_store.core.config import KEY_BITS, MAX_POSTINGS
 from hei_store.core.jit import kernel, u64
-from hei_store.errors import HEIError
+from hei_store.model.config import KEY_BITS, MAX_POSTINGS
+from hei_store.model.errors import HEIError
 
 SLOT_BITS = 64 - KEY_BITS
 BATCH = 2**SLOT_BITS  # the most slots that `invert` takes at once

@@ -35,7 +35,7 @@ from hei_store.core.query import Query, QuerySpace, code_product, prepare, query
 
 PATHS = "exact scan", "sketch scan", "hyperedges"
 EXACT_SCAN, SKETCH_SCAN, HYPEREDGES = range(3)
-UNSOUND = -1  # what `search` returns for a query that `vectors.as_query` refuses
+UNSOUND = -1  # what `search` returns for a query that `as_query` refuses
 
 # Costs, in units of scanning one cache line of sketches. They are the same on every CPU, so that
 # every CPU takes the same path to the same hits.

@@ -9,18 +9,19 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-from hei_store.core import calibration, heap, narrowing, overlap, search, vectors
+from hei_store.core import calibration, heap, narrowing, overlap, search
 from hei_store.core.arrays import Array, bitmap_of, pack, population, unpack
 from hei_store.core.calibration import Calibration
 from hei_store.core.candidates import NO_LISTS, Lists
 from hei_store.core.codes import Codes
-from hei_store.core.config import HEIConfig
 from hei_store.core.generation import Generation
 from hei_store.core.narrowing import Funnel
 from hei_store.core.pinning import Pinned
 from hei_store.core.plan import EXACT, PLAN, Plan
 from hei_store.core.postings import Postings
 from hei_store.core.search import NO_VECTORS, Scratch, Tables
+from hei_store.model.checks import as_query
+from hei_store.model.config import HEIConfig
 
 NO_SLOTS = np.zeros(0, np.uint32)
 
@@ -256,7 +257,7 @@ class Snapshot:
         return count, funnel
 
     def _check(self, query: Array) -> None:
-        vectors.as_query(query, self.generation.config.metric, None)
+        as_query(query, self.generation.config.metric, None)
 
     def _search_by_overlap(self, query: Array, k: int, allowed: Allowed) -> tuple[int, Funnel]:
         config = self.generation.config

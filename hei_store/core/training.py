@@ -13,8 +13,8 @@ from hei_store.core.atoms import Atoms, atom_norm, code_offset, select, tiles_of
 from hei_store.core.codes import NORM, SCALE, Codes
 from hei_store.core.jit import f32, i32, kernel
 from hei_store.core.simd import TILE_ROWS, activate_rows
-from hei_store.core.threads import in_chunks
 from hei_store.core.vectors import unit
+from hei_store.runtime.threads import in_chunks
 
 _PICKS = 6
 _SHRINK = 0.7  # damped picks overlap, so their plain sum would overshoot the row

@@ -1,82 +1,19 @@
-"""Float vectors: checking them at the boundary, and stage 2, their exact scores."""
+"""Float vectors, and stage 2 of a search: their exact scores."""
 
-from typing import Any, get_args
+from typing import get_args
 
 import numpy as np
-from numpy.typing import ArrayLike
 
 from hei_store.core import heap
 from hei_store.core.arrays import LINE, Array
-from hei_store.core.config import Metric
 from hei_store.core.jit import f32, f64, kernel, reduction, step
 from hei_store.core.simd import prefetch
-from hei_store.errors import InputError, MismatchError
+from hei_store.model.checks import MAX_MAGNITUDE
+from hei_store.model.config import Metric
 
 METRIC_CODES: dict[Metric, int] = {metric: code for code, metric in enumerate(get_args(Metric))}
 COSINE, DOT, EUCLIDEAN = METRIC_CODES.values()
-MAX_MAGNITUDE = 1e15  # for dot and Euclidean scores to stay within float32
-_FLOAT32 = np.dtype(np.float32)
 _FLOAT32_MAX = float(np.finfo(np.float32).max)
-
-
-def as_floats(values: ArrayLike, what: str) -> Array:
-    """A float32 array of the one layout that kernels are compiled for; a copy only if need be."""
-    if type(values) is np.ndarray and values.dtype == _FLOAT32 and values.flags.carray:
-        return values
-    try:
-        array = np.asarray(values)
-        if array.dtype == object:  # as is a pandas column with a vector in each cell
-            array = np.asarray(array.tolist())
-    except ValueError as error:
-        raise InputError(_ragged(values, what)) from error
-    if array.dtype.kind not in "fiub":
-        raise InputError(f"{what} must hold only real numbers, not values of type {array.dtype}.")
-    with np.errstate(over="ignore"):  # too large a value becomes infinite, and is refused as such
-        return np.require(array, np.float32, ["C", "A", "W", "E"])
-
-
-def _ragged(rows: Any, what: str) -> str:
-    lengths = [len(row) if hasattr(row, "__len__") else 0 for row in rows]
-    usual = max(dict.fromkeys(lengths), key=lengths.count)
-    for row, length in enumerate(lengths):
-        if length != usual:
-            return f"Row {row} has {length} dimensions, but other rows have {usual}."
-    return f"{what} must hold only numbers."
-
-
-def as_matrix(vectors: ArrayLike, metric: Metric, dimension: int | None = None) -> Array:
-    """Check a batch of vectors. An `InputError` names the first bad row."""
-    matrix = as_floats(vectors, "Vectors")
-    if matrix.shape == (0,):
-        return matrix.reshape(0, dimension or 0)
-    if matrix.ndim != 2:
-        raise InputError(f"Vectors must form a matrix, one row each, not shape {matrix.shape}.")
-    if dimension is not None and matrix.shape[1] != dimension:
-        raise MismatchError(f"Row 0 has {matrix.shape[1]} dimensions; expected {dimension}.")
-    row = _first_unsound(matrix, METRIC_CODES[metric])
-    if row >= 0:
-        raise InputError(f"Row {row} {_fault(matrix[row])}.")
-    return matrix
-
-
-def as_query(vector: ArrayLike, metric: Metric, dimension: int | None) -> Array:
-    """Check one query vector."""
-    query = as_floats(vector, "The query")
-    if query.ndim != 1:
-        raise InputError(f"The query must be one vector, not an array of shape {query.shape}.")
-    if dimension is not None and len(query) != dimension:
-        raise MismatchError(f"The query has {len(query)} dimensions; expected {dimension}.")
-    if _first_unsound(query[None], METRIC_CODES[metric]) >= 0:
-        raise InputError(f"The query {_fault(query)}.")
-    return query
-
-
-def _fault(vector: Array) -> str:
-    if np.isnan(vector).any():
-        return "holds a NaN"
-    if np.isinf(vector).any():
-        return "holds an infinite value, or one too large for float32"
-    return f"holds a value beyond {MAX_MAGNITUDE:g}, the limit for dot and Euclidean scores"
 
 
 @step
@@ -85,14 +22,6 @@ def is_sound(vector: Array, metric: int) -> bool:
     for i in range(len(vector)):
         sound &= abs(vector[i]) <= limit
     return sound
-
-
-@kernel
-def _first_unsound(matrix: Array, metric: int) -> int:
-    for row in range(len(matrix)):
-        if not is_sound(matrix[row], metric):
-            return row
-    return -1
 
 
 def unit(vectors: Array) -> Array:

@@ -11,15 +11,15 @@ from typing import Any, Self
 import numpy as np
 
 from hei_store.collection import Collection
-from hei_store.core.arrays import Array
+from hei_store.embedding.embedder import difference
 from hei_store.embedding.journal import PAGE, Journal, expire, recover, vector_of
 from hei_store.embedding.passages import key_of
 from hei_store.embedding.vectors import floats_of, packed_lists
-from hei_store.errors import InputError, MismatchError, StorageError
-from hei_store.model import difference
-from hei_store.plain import mended
-from hei_store.progress import Progress
-from hei_store.storage.entries import KEPT, Entry
+from hei_store.model.checks import Array
+from hei_store.model.entries import KEPT, Entry
+from hei_store.model.errors import InputError, MismatchError, StorageError
+from hei_store.model.plain import mended
+from hei_store.runtime.progress import Progress
 
 _FEW = 32  # texts of a single call, for which no kept vectors are looked up
 

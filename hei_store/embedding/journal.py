@@ -17,11 +17,10 @@ from typing import IO, TYPE_CHECKING, Self
 
 import numpy as np
 
-from hei_store.core.arrays import Array
-from hei_store.core.vectors import as_query
 from hei_store.embedding.passages import KEY_BYTES, key_of
-from hei_store.errors import HEIError, InputError, NotFoundError
-from hei_store.storage.entries import KEPT, Entry
+from hei_store.model.checks import Array, as_query
+from hei_store.model.entries import KEPT, Entry
+from hei_store.model.errors import HEIError, InputError, NotFoundError
 
 if TYPE_CHECKING:
     from hei_store.collection.handle import Handle

@@ -5,9 +5,9 @@ from hashlib import sha256
 from itertools import islice
 
 from hei_store.core.vectors import unit
-from hei_store.errors import MismatchError, needs_extra
-from hei_store.model import Embedder
-from hei_store.records import Record
+from hei_store.embedding.embedder import Embedder
+from hei_store.model.errors import MismatchError, needs_extra
+from hei_store.model.records import Record
 
 KEY_BYTES = 16
 _SAMPLE, _SAME = 8, 0.99  # records to try a model on, and the cosine that shows it made one

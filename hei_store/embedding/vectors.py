@@ -8,8 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from hei_store.core.arrays import Array
-from hei_store.core.vectors import as_floats
+from hei_store.model.checks import Array, as_floats
 
 
 def floats_of(values: Any, what: str) -> Array:

@@ -5,14 +5,14 @@ from collections.abc import Iterable
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
-from hei_store.batches import check_records
 from hei_store.collection import Collection
-from hei_store.core.vectors import as_floats
-from hei_store.errors import InputError
+from hei_store.embedding.embedder import Embedder
 from hei_store.ingest.engine import Source, Sync, SyncReport, digest
 from hei_store.ingest.vectors import NO_VECTOR
-from hei_store.model import Embedder
-from hei_store.records import Record, checked_text, listed, names
+from hei_store.model.batches import check_records
+from hei_store.model.checks import as_floats, checked_text, listed, names
+from hei_store.model.errors import InputError
+from hei_store.model.records import Record
 
 if TYPE_CHECKING:
     from langchain_core.documents import Document

@@ -12,14 +12,14 @@ from dataclasses import dataclass, field, replace
 from hashlib import blake2b
 from typing import NamedTuple
 
-from hei_store.batches import check_records
 from hei_store.collection import Collection
+from hei_store.embedding.embedder import BATCH, Embedder
 from hei_store.embedding.passages import own_text, passage_of
-from hei_store.errors import InputError
 from hei_store.ingest.vectors import KnownVectors, embedded
-from hei_store.model import BATCH, Embedder
-from hei_store.records import Record
-from hei_store.storage.entries import Entry
+from hei_store.model.batches import check_records
+from hei_store.model.entries import Entry
+from hei_store.model.errors import InputError
+from hei_store.model.records import Record
 
 LEDGER = "sync:"  # followed by the owner, the namespace of its entries
 type OnProgress = Callable[[int, int], object]  # given the steps done, and the steps in all

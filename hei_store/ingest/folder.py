@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from hei_store.collection import Collection
-from hei_store.errors import InputError, MissingExtraError, NotFoundError
+from hei_store.embedding.local import LocalModel
 from hei_store.ingest.engine import (
     LEDGER,
     OnProgress,
@@ -23,9 +23,10 @@ from hei_store.ingest.engine import (
 from hei_store.ingest.readers import READERS, check_encoding
 from hei_store.ingest.splitting import Splitter
 from hei_store.ingest.vectors import NO_VECTOR
-from hei_store.local_model import LocalModel
-from hei_store.records import Record, names
-from hei_store.storage.entries import Entry
+from hei_store.model.checks import names
+from hei_store.model.entries import Entry
+from hei_store.model.errors import InputError, MissingExtraError, NotFoundError
+from hei_store.model.records import Record
 
 _OWNER = "folder:"  # followed by the folder's absolute path
 _OPTIONS = "folders"  # the namespace of entries that hold each folder's `_Options`

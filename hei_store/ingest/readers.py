@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 
 import webencodings
 
-from hei_store.core import forks
-from hei_store.errors import InputError, needs_extra
 from hei_store.ingest.engine import UnreadableError
+from hei_store.model.errors import InputError, needs_extra
+from hei_store.runtime import forks
 
 # The converter would run the text of these into that of their neighbours.
 _BLOCKS = [

@@ -11,9 +11,9 @@ from collections.abc import Iterator
 from functools import cached_property
 from typing import Any
 
-from hei_store.core.config import whole_number
-from hei_store.errors import InputError, needs_extra
-from hei_store.local_model import LocalModel
+from hei_store.embedding.local import LocalModel
+from hei_store.model.checks import whole_number
+from hei_store.model.errors import InputError, needs_extra
 
 RECIPE = 2  # raise it when the same file would give other chunks, so that folders are split again
 USUAL_TOKENS = 512  # longer chunks blur what they are about, even if the model can read them

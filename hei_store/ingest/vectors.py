@@ -6,12 +6,12 @@ from contextlib import contextmanager
 import numpy as np
 
 from hei_store.collection import Collection
-from hei_store.core.arrays import Array
+from hei_store.embedding.embedder import BATCH as BATCH
+from hei_store.embedding.embedder import Embedder
 from hei_store.embedding.job import Job
 from hei_store.embedding.passages import key_of
-from hei_store.model import BATCH as BATCH
-from hei_store.model import Embedder
-from hei_store.records import Record
+from hei_store.model.checks import Array
+from hei_store.model.records import Record
 
 NO_VECTOR = np.empty(0, np.float32)
 type PassageOf = Callable[[Record], str | None]  # the text that a record's vector stands for

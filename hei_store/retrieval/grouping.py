@@ -6,8 +6,8 @@ import numpy as np
 
 from hei_store.core.arrays import bitmap_of
 from hei_store.core.snapshot import Allowed
-from hei_store.indexing.columns import Groups
-from hei_store.indexing.reader import Found
+from hei_store.index.columns import Groups
+from hei_store.index.reader import Found
 
 Ranker = Callable[[int, Allowed], list[Found]]  # gives up to so many of these rows, best first
 

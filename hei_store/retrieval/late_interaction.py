@@ -15,8 +15,8 @@ import numpy as np
 from hei_store.core import maxsim, vectors
 from hei_store.core.arrays import Array, bitmap_of
 from hei_store.core.snapshot import Allowed, Snapshot
-from hei_store.indexing.columns import Groups
-from hei_store.indexing.reader import Found, Reader
+from hei_store.index.columns import Groups
+from hei_store.index.reader import Found, Reader
 from hei_store.retrieval.grouping import labelled
 
 _SCAN_BELOW = 16_384  # rows; bounding them all costs no more than nominating some

@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from hei_store.core.arrays import Array
 from hei_store.core.vectors import unit
+from hei_store.model.checks import Array
 
 
 def pick(relevance: Array, vectors: Array, k: int, weight: float) -> list[int]:

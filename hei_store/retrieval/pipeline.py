@@ -7,16 +7,16 @@ from typing import NamedTuple
 
 import numpy as np
 
-from hei_store.core.arrays import Array
 from hei_store.core.bm25 import Statistics
 from hei_store.core.vectors import unit
-from hei_store.errors import InputError
-from hei_store.indexing.reader import Found, Reader, hits_of
-from hei_store.plain import mended
-from hei_store.records import Hit, Record
+from hei_store.index.reader import Found, Reader, hits_of
+from hei_store.model.checks import Array
+from hei_store.model.errors import InputError
+from hei_store.model.plain import mended
+from hei_store.model.records import Hit, Record
+from hei_store.model.request import Request, Reranker
 from hei_store.retrieval import fusion, mmr
 from hei_store.retrieval.ranking import Rankings, rank
-from hei_store.retrieval.request import Request, Reranker
 
 
 class Ranked(NamedTuple):

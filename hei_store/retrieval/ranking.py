@@ -7,10 +7,10 @@ from typing import NamedTuple
 
 from hei_store.core.bm25 import Statistics
 from hei_store.core.snapshot import Allowed
-from hei_store.indexing.reader import Found, Reader
+from hei_store.index.reader import Found, Reader
+from hei_store.model.request import Request
 from hei_store.retrieval import grouping, late_interaction
 from hei_store.retrieval.grouping import Ranker
-from hei_store.retrieval.request import Request
 
 
 class Rankings(NamedTuple):

@@ -9,7 +9,7 @@ from ray import cloudpickle
 from ray.exceptions import RayError, RayTaskError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from hei_store.errors import InputError, StorageError
+from hei_store.model.errors import InputError, StorageError
 
 type Actor = Any
 _NAMESPACE = "hei_store"

@@ -12,17 +12,18 @@ from typing import Any, Self
 import ray
 
 from hei_store.collection import Collection
-from hei_store.contract import Contract, asked_for
-from hei_store.core.config import DEFAULT_RECALL, HEIConfig, Metric, recall_target, whole_number
-from hei_store.errors import InputError, NotFoundError, StorageError
-from hei_store.model import Embedder, Fingerprint
-from hei_store.overview import CollectionInfo
-from hei_store.records import Record, checked_text, names
+from hei_store.embedding.contract import Contract, asked_for
+from hei_store.embedding.embedder import Embedder, Fingerprint
+from hei_store.model.checks import checked_text, names, recall_target, whole_number
+from hei_store.model.config import DEFAULT_RECALL, HEIConfig, Metric
+from hei_store.model.entries import Entries, Entry
+from hei_store.model.errors import InputError, NotFoundError, StorageError
+from hei_store.model.records import Record
 from hei_store.sharding import calls
 from hei_store.sharding.coordinator import SUFFIX, Coordinator
 from hei_store.sharding.part import Part
 from hei_store.storage.catalog import Header
-from hei_store.storage.entries import Entries, Entry
+from hei_store.storage.overview import CollectionInfo
 
 _RemoteCoordinator = ray.remote(Coordinator)
 

@@ -9,23 +9,21 @@ from typing import Any, NoReturn, Unpack
 
 from numpy.typing import ArrayLike
 
-from hei_store import filters, metadata
-from hei_store.batches import Batch, check_columns
-from hei_store.core.arrays import Array
 from hei_store.core.bm25 import Statistics
-from hei_store.core.config import whole_number
 from hei_store.core.snapshot import Explanation
-from hei_store.errors import InputError, StorageError
-from hei_store.filters import Attribute, FilterLike
-from hei_store.indexing import words
-from hei_store.indexing.audit import Report
-from hei_store.records import Hit, Record, names
+from hei_store.index import words
+from hei_store.index.audit import Report
+from hei_store.model import filters, metadata, source_keys
+from hei_store.model.batches import Batch, check_columns
+from hei_store.model.checks import Array, names, whole_number
+from hei_store.model.errors import InputError, StorageError
+from hei_store.model.filters import Attribute, FilterLike
+from hei_store.model.records import Hit, Record
+from hei_store.model.request import Options, Request
 from hei_store.retrieval import pipeline, ranking
-from hei_store.retrieval.request import Options, Request
 from hei_store.sharding.client import Client, folder_of
 from hei_store.sharding.coordinator import Coordinator
 from hei_store.sharding.part import Part, for_shards
-from hei_store.storage import source_keys
 
 
 class ShardedCollection(Client):

@@ -8,10 +8,10 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from typing import Any
 
-from hei_store.batches import Batch
-from hei_store.core.arrays import Array
-from hei_store.core.config import HEIConfig
-from hei_store.errors import InputError, MismatchError, NotFoundError, StorageError
+from hei_store.model.batches import Batch
+from hei_store.model.checks import Array
+from hei_store.model.config import HEIConfig
+from hei_store.model.errors import InputError, MismatchError, NotFoundError, StorageError
 from hei_store.sharding import calls
 from hei_store.sharding.layout import Folder, Layout, home_of
 from hei_store.sharding.part import Part

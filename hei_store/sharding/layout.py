@@ -14,9 +14,9 @@ from typing import Any, NamedTuple
 
 import ray
 
-from hei_store.errors import StorageError
+from hei_store.model.errors import StorageError
+from hei_store.runtime.staging import fsync_folder
 from hei_store.sharding import calls
-from hei_store.storage.staging import fsync_folder
 
 _MARKER = re.compile(r"([0-9a-f]{8})-(\d+)-of-(\d+)\.ready")
 _OURS = re.compile(rf"{_MARKER.pattern}|[0-9a-f]{{8}}-\d+-shard-\d+-of-\d+\.hei(-wal|-shm)?")

@@ -9,21 +9,21 @@ from pathlib import Path
 from sqlite3 import Connection
 from typing import Any, NamedTuple
 
-from hei_store.batches import Batch
 from hei_store.collection import Collection
 from hei_store.collection.reading import matching_rows
-from hei_store.core.arrays import Array
 from hei_store.core.bm25 import Statistics
-from hei_store.core.config import HEIConfig
-from hei_store.filters import And, Attribute, Condition, Filter
-from hei_store.indexing.reader import Found
-from hei_store.records import Record
+from hei_store.index.reader import Found
+from hei_store.model.batches import Batch
+from hei_store.model.checks import Array
+from hei_store.model.config import HEIConfig
+from hei_store.model.entries import Entry
+from hei_store.model.filters import And, Attribute, Condition, Filter
+from hei_store.model.records import Record
+from hei_store.model.request import Request
 from hei_store.retrieval.pipeline import Ranked, ranked
 from hei_store.retrieval.ranking import Rankings
-from hei_store.retrieval.request import Request
 from hei_store.storage import catalog, rows
 from hei_store.storage.catalog import Header
-from hei_store.storage.entries import Entry
 
 _LEAVING = "sharding/leaving"  # ids that a write in progress is putting on another shard
 _PAGE = 8192

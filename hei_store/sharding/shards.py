@@ -12,8 +12,8 @@ from typing import Any, NamedTuple
 
 import ray
 
-from hei_store.core.config import HEIConfig
-from hei_store.errors import NotFoundError, StorageError
+from hei_store.model.config import HEIConfig
+from hei_store.model.errors import NotFoundError, StorageError
 from hei_store.sharding import calls
 from hei_store.sharding.calls import Actor
 from hei_store.sharding.layout import Layout

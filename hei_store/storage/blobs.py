@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from hei_store.core.arrays import Array, aligned
-from hei_store.errors import DamagedIndexError
+from hei_store.model.errors import DamagedIndexError
 from hei_store.storage.database import is_corruption
 
 Table = Literal["generations", "codes", "postings", "words", "calibrations", "queries"]

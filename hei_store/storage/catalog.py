@@ -5,7 +5,7 @@ from functools import lru_cache
 from sqlite3 import Connection
 from typing import NamedTuple
 
-from hei_store.core.config import HEIConfig
+from hei_store.model.config import HEIConfig
 from hei_store.storage.database import widen_cache
 from hei_store.storage.schema import ARRAY_TABLES
 

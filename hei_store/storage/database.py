@@ -17,10 +17,10 @@ from contextlib import AbstractContextManager, ExitStack, closing, nullcontext, 
 from pathlib import Path
 from typing import Any, cast
 
-from hei_store.core import forks
-from hei_store.errors import InputError, NotFoundError, StorageError
+from hei_store.model.errors import InputError, NotFoundError, StorageError
+from hei_store.runtime import forks
+from hei_store.runtime.staging import staged
 from hei_store.storage import aliases, blanking, log, schema
-from hei_store.storage.staging import staged
 
 _READ_TIMEOUT_MS = 60_000  # readers wait only for another process's recovery or final checkpoint
 _READ_CACHE_KIB, _WRITE_CACHE_KIB = 2048, 65_536

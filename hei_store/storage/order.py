@@ -14,9 +14,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from hei_store import metadata
-from hei_store.batches import Batch
-from hei_store.storage import owners
+from hei_store.model import metadata, owners
+from hei_store.model.batches import Batch
 
 # What loaders and splitters number chunks by, coarsest first. The last two can restart in a source.
 _COUNTERS = "page", "page_number", "row", "seq_num", "chunk_index", "start_index"

@@ -12,13 +12,13 @@ from typing import Any, Literal
 
 import numpy as np
 
-from hei_store import metadata
-from hei_store.batches import Batch, Fields
-from hei_store.core.arrays import Array
-from hei_store.errors import StorageError
-from hei_store.progress import Progress
-from hei_store.records import Record
-from hei_store.storage import catalog, order, owners
+from hei_store.model import metadata, owners
+from hei_store.model.batches import Batch, Fields
+from hei_store.model.checks import Array
+from hei_store.model.errors import StorageError
+from hei_store.model.records import Record
+from hei_store.runtime.progress import Progress
+from hei_store.storage import catalog, order
 from hei_store.storage.catalog import Header
 from hei_store.storage.database import widen_cache
 from hei_store.storage.lists import for_each_of

@@ -4,7 +4,7 @@ import sqlite3
 from collections.abc import Callable
 from typing import Literal
 
-from hei_store.errors import StorageError
+from hei_store.model.errors import StorageError
 
 APPLICATION_ID = int.from_bytes(b"HEIs")
 PAGE_SIZE = 8192

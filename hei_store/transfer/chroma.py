@@ -12,13 +12,13 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from hei_store.core.config import HEIConfig, Metric
-from hei_store.core.vectors import as_floats
-from hei_store.errors import InputError, NotFoundError, StorageError, needs_extra
+from hei_store.embedding.embedder import Embedder
 from hei_store.ingest.engine import OnProgress
-from hei_store.model import Embedder
-from hei_store.records import Record
-from hei_store.storage.entries import Entry
+from hei_store.model.checks import as_floats
+from hei_store.model.config import HEIConfig, Metric
+from hei_store.model.entries import Entry
+from hei_store.model.errors import InputError, NotFoundError, StorageError, needs_extra
+from hei_store.model.records import Record
 from hei_store.transfer.loading import ImportReport, Manifest, PathLike, load, pages
 from hei_store.transfer.rows import source_in
 

@@ -2,8 +2,8 @@
 
 from typing import TYPE_CHECKING, Any
 
-from hei_store.core.config import Metric
-from hei_store.errors import InputError
+from hei_store.model.config import Metric
+from hei_store.model.errors import InputError
 from hei_store.transfer.loading import PathLike
 
 if TYPE_CHECKING:

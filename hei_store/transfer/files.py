@@ -9,12 +9,12 @@ from types import ModuleType
 from typing import Any
 
 from hei_store.collection import Collection
-from hei_store.core.config import Metric
-from hei_store.errors import InputError, NotFoundError, StorageError
+from hei_store.embedding.embedder import Embedder
 from hei_store.ingest.engine import OnProgress
-from hei_store.model import Embedder
-from hei_store.records import Record
-from hei_store.storage.staging import staged
+from hei_store.model.config import Metric
+from hei_store.model.errors import InputError, NotFoundError, StorageError
+from hei_store.model.records import Record
+from hei_store.runtime.staging import staged
 from hei_store.transfer import rows
 from hei_store.transfer.loading import PAGE, ImportReport, Manifest, PathLike, load
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import webencodings
 
-from hei_store.errors import InputError
+from hei_store.model.errors import InputError
 from hei_store.transfer.rows import MARK
 
 UNIT = "line"

@@ -5,17 +5,16 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from itertools import islice
 
-from hei_store.batches import check_records
 from hei_store.collection import Collection
-from hei_store.core.arrays import Array
-from hei_store.core.config import HEIConfig, Metric
-from hei_store.core.vectors import as_query
+from hei_store.embedding.embedder import Embedder, Fingerprint
 from hei_store.embedding.passages import check_made_by
-from hei_store.errors import InputError
 from hei_store.ingest.engine import OnProgress
-from hei_store.model import Embedder, Fingerprint
-from hei_store.records import Record
-from hei_store.storage.entries import Entry
+from hei_store.model.batches import check_records
+from hei_store.model.checks import Array, as_query
+from hei_store.model.config import HEIConfig, Metric
+from hei_store.model.entries import Entry
+from hei_store.model.errors import InputError
+from hei_store.model.records import Record
 
 type PathLike = str | os.PathLike[str]
 PAGE = 2000  # records in memory at once

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from hei_store.errors import InputError, needs_extra
+from hei_store.model.errors import InputError, needs_extra
 from hei_store.transfer.loading import PAGE, pages
 from hei_store.transfer.rows import MARK
 

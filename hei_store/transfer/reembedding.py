@@ -2,14 +2,14 @@
 
 from dataclasses import dataclass, replace
 
-from hei_store.batches import check_records
 from hei_store.collection import Collection
+from hei_store.embedding.embedder import BATCH, Embedder
 from hei_store.embedding.passages import passage_of
-from hei_store.errors import InputError, MismatchError
 from hei_store.ingest.engine import OnProgress
 from hei_store.ingest.vectors import embedded
-from hei_store.model import BATCH, Embedder
-from hei_store.records import Record
+from hei_store.model.batches import check_records
+from hei_store.model.errors import InputError, MismatchError
+from hei_store.model.records import Record
 from hei_store.transfer.loading import PathLike, pages
 
 STAGING = " (re-embedding)"  # ends the name of the new collection until it is complete

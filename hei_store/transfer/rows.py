@@ -5,13 +5,13 @@ from typing import Any
 
 import numpy as np
 
-from hei_store import metadata
-from hei_store.core.config import HEIConfig
-from hei_store.core.vectors import as_floats
-from hei_store.errors import InputError, StorageError
-from hei_store.model import Fingerprint
-from hei_store.records import Record
-from hei_store.storage.entries import Entry
+from hei_store.embedding.embedder import Fingerprint
+from hei_store.model import metadata
+from hei_store.model.checks import as_floats
+from hei_store.model.config import HEIConfig
+from hei_store.model.entries import Entry
+from hei_store.model.errors import InputError, StorageError
+from hei_store.model.records import Record
 from hei_store.transfer.loading import Manifest
 
 MARK = "hei_store"  # the key under which a file holds its header

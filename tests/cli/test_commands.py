@@ -10,8 +10,9 @@ from typing import NamedTuple
 import numpy as np
 import pytest
 
-from hei_store import Collection, local_model
+from hei_store import Collection
 from hei_store.cli.app import app, main
+from hei_store.embedding import local
 
 FILES = {
     "birds.md": "# Birds\n\nSwallows fly south to Africa when the weather turns cold.",
@@ -34,9 +35,9 @@ class Result(NamedTuple):
 @pytest.fixture
 def hei(tmp_path, monkeypatch, capsys, minilm):
     """Runs a command in a folder of notes, sharing the real model's weights between runs."""
-    load, weights = local_model._load, minilm.transformer
+    load, weights = local._load, minilm.transformer
     monkeypatch.setattr(
-        local_model,
+        local,
         "_load",
         lambda kind, name, device: weights if name == minilm.name else load(kind, name, device),
     )

@@ -17,7 +17,7 @@ from hei_store import Collection, HEIVectorStore, InputError, StorageError
 from hei_store.adapters.llama_index import HEIVectorStoreIndex
 from hei_store.embedding import journal
 from hei_store.ingest import sync_documents
-from hei_store.storage.entries import KEPT
+from hei_store.model.entries import KEPT
 from tests.embedding.service import ForLlamaIndex, Service
 from tests.ingest.parts import vector_of
 

@@ -10,8 +10,8 @@ from pathlib import Path
 import numpy as np
 
 from hei_store import Collection, Embedder, Record
+from hei_store.model.entries import Entry
 from hei_store.storage import schema
-from hei_store.storage.entries import Entry
 from tests.store.stress import DIMENSION, SMALL, lowered_thresholds, vectors_for
 
 ROWS, DELETED = 435, "5"

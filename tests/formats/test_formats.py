@@ -10,8 +10,8 @@ import pytest
 from hei_store import Collection, StorageError
 from hei_store.core import calibration, training
 from hei_store.core.generation import Generation
+from hei_store.model.entries import Entry
 from hei_store.storage import schema
-from hei_store.storage.entries import Entry
 from tests.formats.make import DELETED, MODEL, ROWS, record
 from tests.store.stress import ids_of, in_children
 from tests.synthetic import exact_top, recall_of

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from hei_store import Collection, InputError, MismatchError, Record
 from hei_store.ingest import sync
 from hei_store.ingest.vectors import BATCH
-from hei_store.storage.entries import Entries
+from hei_store.model.entries import Entries
 from tests.ingest.parts import Counting, chunks, texts_by_source
 
 

@@ -6,7 +6,7 @@ from langchain_core.vectorstores.utils import maximal_marginal_relevance
 
 from hei_store import HEIVectorStore, InputError
 from hei_store.adapters.langchain.search import SEARCH_TYPES
-from hei_store.retrieval.request import Options
+from hei_store.model.request import Options
 from tests.langchain.models import Model, ids_of, texts_of
 from tests.synthetic import topical
 

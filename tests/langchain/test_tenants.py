@@ -16,7 +16,7 @@ from hei_store.adapters.langchain import HEIRecordManager
 from hei_store.adapters.llama_index import HEIVectorStoreIndex
 from hei_store.cli.app import app
 from hei_store.ingest import sync_documents
-from hei_store.storage.entries import Entry
+from hei_store.model.entries import Entry
 from tests.embedding.service import Service
 from tests.langchain.parts import chunks, contents, index_texts, window
 

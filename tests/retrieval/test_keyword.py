@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from hei_store import Collection
-from hei_store.indexing import words
+from hei_store.index import words
 from tests.retrieval.small import holding, rows_of
 
 

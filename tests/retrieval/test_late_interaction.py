@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from hei_store import HEIConfig, InputError
-from hei_store.indexing.reader import Reader
+from hei_store.index.reader import Reader
 from hei_store.retrieval import late_interaction
 from tests.retrieval.conftest import CHUNKS, ROWS
 from tests.retrieval.small import holding, rows_of

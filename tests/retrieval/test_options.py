@@ -5,10 +5,10 @@ import pytest
 
 from hei_store import Collection, InputError
 from hei_store.core.bm25 import Statistics
-from hei_store.indexing.reader import hits_of
-from hei_store.indexing.words import question_keys
+from hei_store.index.reader import hits_of
+from hei_store.index.words import question_keys
+from hei_store.model.request import Request
 from hei_store.retrieval import pipeline, ranking
-from hei_store.retrieval.request import Request
 from tests.retrieval.small import holding, rows_of
 from tests.synthetic import exact_scores, topical
 

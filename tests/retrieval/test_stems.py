@@ -6,7 +6,7 @@ from itertools import product
 
 from snowballstemmer.porter_stemmer import PorterStemmer
 
-from hei_store.indexing.words import keys_of
+from hei_store.index.words import keys_of
 
 ROOTS = "", "a", "y", "sky", "hop", "hopp", "trekk", "fall", "agre", "relat", "gener", "x4", "мир"
 ENDINGS = """s ies sses eed ed ing y ational tional enci anci izer abli alli entli eli ousli ization

@@ -35,9 +35,9 @@ from hei_store import (
 )
 from hei_store.adapters import llama_index
 from hei_store.analysis import evaluate
+from hei_store.model.entries import Entry
 from hei_store.sharding import calls
 from hei_store.sharding.layout import Folder, home_of
-from hei_store.storage.entries import Entry
 from tests.langchain.parts import CLONES, chunks, index_texts, window
 from tests.synthetic import exact_top, recall_of, topical
 

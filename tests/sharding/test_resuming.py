@@ -1,7 +1,7 @@
 import pytest
 
 from hei_store import HEIVectorStore
-from hei_store.storage.entries import KEPT
+from hei_store.model.entries import KEPT
 from tests.embedding.service import Service
 
 

@@ -12,7 +12,7 @@ import numpy as np
 
 from hei_store import Collection, HEIConfig, Record, View
 from hei_store.core import generation
-from hei_store.indexing import upkeep
+from hei_store.index import upkeep
 from tests.synthetic import exact_top, topical
 
 FORK = multiprocessing.get_context("fork")

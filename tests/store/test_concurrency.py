@@ -6,9 +6,9 @@ from functools import partial
 import pytest
 
 from hei_store import Collection
-from hei_store.indexing import building
-from hei_store.indexing.upkeep import Upkeep
-from hei_store.progress import _Bar
+from hei_store.index import building
+from hei_store.index.upkeep import Upkeep
+from hei_store.runtime.progress import _Bar
 from tests.store.stress import (
     FORK,
     SMALL,
@@ -101,7 +101,7 @@ def test_a_child_that_outlives_its_parents_handle_loses_no_write(docs, path):
 
 
 def test_a_worker_that_dies_while_drawing_a_progress_bar_hangs_no_one(docs, monkeypatch):
-    monkeypatch.setattr("hei_store.progress.DELAY", 0)
+    monkeypatch.setattr("hei_store.runtime.progress.DELAY", 0)
     fill(docs, 300)
     in_children(lambda: _Bar.get_lock().acquire())
     in_children(docs.compact, timeout=30)

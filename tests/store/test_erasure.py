@@ -11,9 +11,9 @@ import numpy as np
 import pytest
 
 from hei_store import Collection, Record
-from hei_store.indexing import upkeep
+from hei_store.index import upkeep
+from hei_store.model.entries import Entry
 from hei_store.storage import blanking, log
-from hei_store.storage.entries import Entry
 from hei_store.storage.schema import PAGE_SIZE
 from tests.store.stress import fill, in_children
 

@@ -12,8 +12,8 @@ import pytest
 
 from hei_store import Collection, MismatchError
 from hei_store.core.snapshot import Snapshot
-from hei_store.core.threads import in_chunks
-from hei_store.indexing import building, words
+from hei_store.index import building, words
+from hei_store.runtime.threads import in_chunks
 from hei_store.storage import rows
 from tests.store.stress import SMALL, fill, ids_of, vectors_for
 

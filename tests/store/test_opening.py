@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from hei_store import Collection, InputError, NotFoundError, StorageError, list_collections
-from hei_store.storage.entries import Entry
+from hei_store.model.entries import Entry
 from tests.store.stress import FORK, fill, ids_of, in_children
 
 

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, rule, run_state_machine_as_test
 
 from hei_store import Collection, HEIConfig, Record, View
-from hei_store.indexing.upkeep import Upkeep
+from hei_store.index.upkeep import Upkeep
 from tests.store.stress import SMALL, STAGES, ids_of, vectors_for
 from tests.synthetic import exact_scores
 

@@ -10,7 +10,7 @@ import pytest
 
 from hei_store import Collection, InputError
 from hei_store.core.generation import Generation
-from hei_store.indexing import upkeep
+from hei_store.index import upkeep
 from tests.store.stress import SMALL, fill, ids_of, in_children, vectors_for
 from tests.synthetic import recall_of, topical
 
@@ -176,7 +176,7 @@ def test_long_steps_show_progress_only_on_a_terminal(docs, monkeypatch, terminal
     screen = io.StringIO()
     screen.isatty = lambda: terminal
     monkeypatch.setattr(sys, "stderr", screen)
-    monkeypatch.setattr("hei_store.progress.DELAY", 0)
+    monkeypatch.setattr("hei_store.runtime.progress.DELAY", 0)
     fill(docs, 10_001)
     assert [step in screen.getvalue() for step in ("Writing", "Indexing")] == [terminal] * 2
     assert len(list(docs.records())) == 10_001

@@ -6,9 +6,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from hei_store import Collection, InputError, NotFoundError, Record, list_collections, metadata
+from hei_store import Collection, InputError, NotFoundError, Record, list_collections
+from hei_store.model import metadata
+from hei_store.model.entries import Entry
 from hei_store.storage.database import Database
-from hei_store.storage.entries import Entry
 from tests.store.stress import fill, ids_of
 
 SCALARS = st.one_of(

@@ -9,8 +9,8 @@ import pyarrow.parquet as pq
 import pytest
 
 from hei_store import Collection, HEIConfig, InputError, MismatchError, NotFoundError, Record
-from hei_store.batches import check_records
 from hei_store.ingest import sync
+from hei_store.model.batches import check_records
 from hei_store.transfer import export_file, import_file
 from tests.ingest.parts import Counting, chunks, texts_by_source
 

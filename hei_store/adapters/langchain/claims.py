@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable
 from contextvars import ContextVar
 from dataclasses import replace
 
-from hei_store.batches import Batch
+from hei_store.model.batches import Batch
 
 # The owner and the ids that a manager last found missing, in this thread or task.
 awaited = ContextVar[tuple[str | None, frozenset[str]]]("awaited", default=(None, frozenset()))

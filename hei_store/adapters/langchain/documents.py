@@ -12,9 +12,10 @@ from uuid import UUID, uuid4
 import numpy as np
 from langchain_core.documents import Document
 
-from hei_store.batches import Batch, check_columns
-from hei_store.errors import InputError
-from hei_store.records import MAX_NAME_CHARACTERS, Record, listed
+from hei_store.model.batches import Batch, check_columns
+from hei_store.model.checks import MAX_NAME_CHARACTERS, listed
+from hei_store.model.errors import InputError
+from hei_store.model.records import Record
 
 type Keys = tuple[str, ...]  # the metadata that identifies a document
 SOURCE_KEY = "source"

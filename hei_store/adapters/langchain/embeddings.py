@@ -4,9 +4,9 @@ import os
 
 from langchain_core.embeddings import Embeddings
 
-from hei_store.errors import InputError
-from hei_store.local_model import DEFAULT_MODEL, LocalModel
-from hei_store.model import Embedder
+from hei_store.embedding.embedder import Embedder
+from hei_store.embedding.local import DEFAULT_MODEL, LocalModel
+from hei_store.model.errors import InputError
 
 
 class LocalEmbeddings(Embeddings):

@@ -6,9 +6,9 @@ from typing import Any
 
 from langchain_core.documents import Document
 
-from hei_store import filters
 from hei_store.adapters.langchain.documents import SOURCE_KEY, document_of
-from hei_store.filters import And, Attribute, Condition, Filter, Not, Or, Predicate
+from hei_store.model import filters
+from hei_store.model.filters import And, Attribute, Condition, Filter, Not, Or, Predicate
 
 type DocumentFilter = Filter | Mapping[str, Any] | Callable[[Document], bool] | None
 _HAS_SOURCE_KEY = filters.where((SOURCE_KEY,), "$exists", True)

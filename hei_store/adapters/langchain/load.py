@@ -6,11 +6,11 @@ from typing import Self
 from numpy.typing import ArrayLike
 
 from hei_store.adapters.opening import check_writable
-from hei_store.batches import Batch
 from hei_store.collection import Collection
-from hei_store.core.config import whole_number
 from hei_store.embedding.job import Job
-from hei_store.errors import InputError
+from hei_store.model.batches import Batch
+from hei_store.model.checks import whole_number
+from hei_store.model.errors import InputError
 
 BATCH_SIZE = 512
 

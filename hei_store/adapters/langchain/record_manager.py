@@ -14,10 +14,11 @@ from hei_store.adapters.langchain.documents import names_of
 from hei_store.adapters.langchain.sources import scope_of
 from hei_store.adapters.langchain.store import HEIVectorStore
 from hei_store.collection import Collection
-from hei_store.errors import InputError
-from hei_store.records import Record, checked_text
-from hei_store.storage import owners
-from hei_store.storage.entries import Entries, Entry
+from hei_store.model import owners
+from hei_store.model.checks import checked_text
+from hei_store.model.entries import Entries, Entry
+from hei_store.model.errors import InputError
+from hei_store.model.records import Record
 
 _PREFIX, _DEFAULT = "langchain/", "default"  # of the namespaces of entries
 _STORED = "stored"  # the value of a key whose document was in the collection when it was noted

@@ -3,10 +3,10 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from hei_store.batches import Batch
 from hei_store.collection import Collection
 from hei_store.embedding.passages import key_of
-from hei_store.storage.entries import KEPT, Entry
+from hei_store.model.batches import Batch
+from hei_store.model.entries import KEPT, Entry
 
 _left: dict[str, Entry] = {}  # the vectors that the latest such failure had paid for
 

@@ -15,7 +15,7 @@ from pydantic import model_validator
 from hei_store.adapters.langchain import search
 from hei_store.adapters.langchain.embeddings import model_name
 from hei_store.adapters.langchain.filters import both, tree_of
-from hei_store.errors import InputError
+from hei_store.model.errors import InputError
 
 
 class HEIRetriever(VectorStoreRetriever):

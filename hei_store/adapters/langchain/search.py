@@ -12,9 +12,9 @@ from numpy.typing import ArrayLike
 from hei_store.adapters.langchain.documents import document_of
 from hei_store.adapters.langchain.filters import DocumentFilter, both, tree_of
 from hei_store.collection import Collection
-from hei_store.core.vectors import as_floats
-from hei_store.errors import InputError
-from hei_store.retrieval.request import Options
+from hei_store.model.checks import as_floats
+from hei_store.model.errors import InputError
+from hei_store.model.request import Options
 
 Scored = list[tuple[Document, float]]
 OPTIONS = (

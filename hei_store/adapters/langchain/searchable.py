@@ -12,8 +12,8 @@ from numpy.typing import ArrayLike
 from hei_store.adapters.langchain.retriever import HEIRetriever
 from hei_store.adapters.langchain.search import Scored, Search, options_for, unscored
 from hei_store.collection import Collection
-from hei_store.errors import InputError
-from hei_store.plain import mended
+from hei_store.model.errors import InputError
+from hei_store.model.plain import mended
 
 
 class Searchable(VectorStore):

@@ -6,13 +6,13 @@ from dataclasses import replace
 from itertools import batched
 from typing import Any
 
-from hei_store import metadata
 from hei_store.adapters.langchain.documents import DEFAULT, SOURCE_KEY, Keys, part_of, source_of
 from hei_store.collection import Collection
-from hei_store.errors import InputError, MismatchError
-from hei_store.records import Record, checked_text, in_order, listed
-from hei_store.storage import source_keys
-from hei_store.storage.entries import Entry
+from hei_store.model import metadata, source_keys
+from hei_store.model.checks import checked_text, in_order, listed
+from hei_store.model.entries import Entry
+from hei_store.model.errors import InputError, MismatchError
+from hei_store.model.records import Record
 
 type SourceKey = str | Sequence[str] | None
 _PAGE = 4096

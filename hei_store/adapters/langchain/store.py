@@ -33,10 +33,10 @@ from hei_store.adapters.langchain.sources import (
     sources_of,
 )
 from hei_store.adapters.opening import Location, open_collection, refuse_arguments
-from hei_store.batches import Batch
-from hei_store.core.config import DEFAULT_RECALL, HEIConfig, Metric
-from hei_store.errors import InputError
-from hei_store.records import listed
+from hei_store.model.batches import Batch
+from hei_store.model.checks import listed
+from hei_store.model.config import DEFAULT_RECALL, HEIConfig, Metric
+from hei_store.model.errors import InputError
 
 Ids = Iterable[Any] | None
 Metadatas = Iterable[Mapping[str, Any] | None] | None

@@ -1,6 +1,6 @@
 """hei_store for LlamaIndex."""
 
-from hei_store.errors import needs_extra
+from hei_store.model.errors import needs_extra
 
 with needs_extra("llama-index"):
     from hei_store.adapters.llama_index.docstore import HEIDocumentStore

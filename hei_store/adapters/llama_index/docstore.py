@@ -12,8 +12,8 @@ from hei_store.adapters.llama_index.kvstore import HEIKVStore, Value
 from hei_store.adapters.llama_index.nodes import document_of, node_of, stamp_of
 from hei_store.adapters.llama_index.versions import Leftovers
 from hei_store.collection import Collection
-from hei_store.errors import InputError
-from hei_store.records import Record
+from hei_store.model.errors import InputError
+from hei_store.model.records import Record
 
 UNKNOWN_HASH = "unknown"  # matches no document, so one that has it is replaced
 

@@ -10,9 +10,9 @@ from typing import Any, Literal
 from llama_index.core.base.embeddings.base import BaseEmbedding, Embedding
 from pydantic import PrivateAttr
 
-from hei_store.errors import InputError
-from hei_store.local_model import DEFAULT_MODEL, LocalModel
-from hei_store.model import BATCH, Embedder
+from hei_store.embedding.embedder import BATCH, Embedder
+from hei_store.embedding.local import DEFAULT_MODEL, LocalModel
+from hei_store.model.errors import InputError
 
 _MODEL_OPTIONS = "query_prompt", "passage_prompt", "device"
 

@@ -14,11 +14,11 @@ from llama_index.core.vector_stores.types import (
     MetadataFilters,
 )
 
-from hei_store import filters
 from hei_store.collection import Collection
-from hei_store.errors import InputError
-from hei_store.filters import And, Attribute, Field, Filter, FilterLike, Not, Or, where
-from hei_store.records import names
+from hei_store.model import filters
+from hei_store.model.checks import names
+from hei_store.model.errors import InputError
+from hei_store.model.filters import And, Attribute, Field, Filter, FilterLike, Not, Or, where
 
 type NodeFilter = MetadataFilters | MetadataFilter | FilterLike
 SOURCE_KEY = "ref_doc_id"

@@ -22,7 +22,7 @@ from llama_index.core.graph_stores.types import (
 
 from hei_store.adapters.llama_index.kvstore import HEIKVStore
 from hei_store.collection import Collection
-from hei_store.errors import InputError
+from hei_store.model.errors import InputError
 
 _TRIPLETS, _PROPERTY_GRAPH = "graph/triplets", "graph/properties"
 _KINDS: dict[str, type[EntityNode | ChunkNode | Relation]] = {

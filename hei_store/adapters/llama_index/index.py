@@ -32,12 +32,12 @@ from hei_store.adapters.llama_index.retriever import (
 from hei_store.adapters.llama_index.store import HEIVectorStore
 from hei_store.adapters.llama_index.versions import Leftovers
 from hei_store.adapters.opening import Location, check_writable
-from hei_store.batches import check_records
-from hei_store.core.config import whole_number
 from hei_store.embedding.job import Job
-from hei_store.errors import InputError
-from hei_store.plain import mended
-from hei_store.records import Record, listed, names
+from hei_store.model.batches import check_records
+from hei_store.model.checks import listed, names, whole_number
+from hei_store.model.errors import InputError
+from hei_store.model.plain import mended
+from hei_store.model.records import Record
 
 
 class HEIVectorStoreIndex(VectorStoreIndex):

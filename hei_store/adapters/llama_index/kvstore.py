@@ -11,9 +11,9 @@ from llama_index.core.storage.kvstore.types import (
 )
 from pydantic import AnyUrl
 
-from hei_store import metadata
 from hei_store.collection import Collection
-from hei_store.storage.entries import Entries, Entry
+from hei_store.model import metadata
+from hei_store.model.entries import Entries, Entry
 
 Value = dict[str, Any]
 

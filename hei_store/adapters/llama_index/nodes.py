@@ -22,10 +22,11 @@ from llama_index.core.schema import (
     TextNode,
 )
 
-from hei_store import metadata
 from hei_store.embedding.vectors import floats_of
-from hei_store.errors import InputError
-from hei_store.records import Record, listed
+from hei_store.model import metadata
+from hei_store.model.checks import listed
+from hei_store.model.errors import InputError
+from hei_store.model.records import Record
 
 _KINDS: dict[str, type[BaseNode]] = {  # subclasses first
     kind.__name__: kind for kind in (ImageDocument, Document, Node, IndexNode, ImageNode, TextNode)

@@ -16,8 +16,8 @@ from llama_index.core.vector_stores.types import VectorStoreQueryResult
 
 from hei_store.adapters.llama_index.filters import all_of, tree_of
 from hei_store.adapters.llama_index.search import OPTIONS
-from hei_store.errors import InputError
-from hei_store.plain import mended
+from hei_store.model.errors import InputError
+from hei_store.model.plain import mended
 
 _RETRIEVER_OPTIONS = (
     *(

@@ -13,11 +13,11 @@ from llama_index.core.vector_stores.types import (
 from hei_store.adapters.llama_index.filters import all_of, in_documents, tree_of, with_ids
 from hei_store.adapters.llama_index.nodes import node_of
 from hei_store.collection import Collection
-from hei_store.core.config import whole_number
-from hei_store.errors import InputError
-from hei_store.filters import Filter
-from hei_store.records import Hit
-from hei_store.retrieval.request import Options
+from hei_store.model.checks import whole_number
+from hei_store.model.errors import InputError
+from hei_store.model.filters import Filter
+from hei_store.model.records import Hit
+from hei_store.model.request import Options
 
 OPTIONS = ("filter", "recall", "mmr_threshold", "mmr_prefetch_k", *Options.__annotations__)
 _OUR_NAMES = {"mmr_threshold": "mmr", "mmr_prefetch_k": "fetch_k"}

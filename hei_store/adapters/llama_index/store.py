@@ -36,10 +36,10 @@ from hei_store.adapters.llama_index.nodes import node_of, records_of
 from hei_store.adapters.llama_index.search import search
 from hei_store.adapters.opening import Location, open_collection, refuse_arguments
 from hei_store.collection import Collection
-from hei_store.core.config import DEFAULT_RECALL, HEIConfig, Metric
-from hei_store.errors import InputError
-from hei_store.records import checked_text, names
-from hei_store.storage.staging import staged
+from hei_store.model.checks import checked_text, names
+from hei_store.model.config import DEFAULT_RECALL, HEIConfig, Metric
+from hei_store.model.errors import InputError
+from hei_store.runtime.staging import staged
 
 
 class HEIVectorStore(BasePydanticVectorStore):

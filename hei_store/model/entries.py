@@ -6,8 +6,8 @@ from operator import methodcaller
 from sqlite3 import Connection
 from typing import Any, NamedTuple
 
-from hei_store.errors import NotFoundError
-from hei_store.records import MAX_RECORD_CHARACTERS, checked_text, names
+from hei_store.model.checks import MAX_RECORD_CHARACTERS, checked_text, names
+from hei_store.model.errors import NotFoundError
 from hei_store.storage import catalog
 from hei_store.storage.database import Database
 from hei_store.storage.lists import for_each_of

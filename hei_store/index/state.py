@@ -7,18 +7,18 @@ from typing import Self
 
 import numpy as np
 
-from hei_store import metadata
 from hei_store.core.arrays import Array, bitmap_of, pack, unpack
 from hei_store.core.codes import Codes
 from hei_store.core.generation import Generation
 from hei_store.core.postings import Postings
 from hei_store.core.snapshot import Allowed, Snapshot
-from hei_store.errors import DamagedIndexError
-from hei_store.filters import MISSING, Attribute, Field
-from hei_store.indexing import stored
-from hei_store.indexing.columns import Column, Values, values_at
-from hei_store.indexing.stored import Layout
-from hei_store.indexing.words import Inverter, Words
+from hei_store.index import stored
+from hei_store.index.columns import Column, Values, values_at
+from hei_store.index.stored import Layout
+from hei_store.index.words import Inverter, Words
+from hei_store.model import metadata
+from hei_store.model.errors import DamagedIndexError
+from hei_store.model.filters import MISSING, Attribute, Field
 from hei_store.storage import rows
 from hei_store.storage.catalog import Header
 from hei_store.storage.rows import Columns, Row

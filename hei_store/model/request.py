@@ -8,11 +8,10 @@ from typing import Literal, TypedDict, get_args
 
 from numpy.typing import ArrayLike
 
-from hei_store.core.arrays import Array
-from hei_store.core.config import Metric, one_of, whole_number
-from hei_store.core.vectors import as_floats, as_matrix, as_query
-from hei_store.errors import InputError
-from hei_store.filters import Attribute, Field, Filter, field_of
+from hei_store.model.checks import Array, as_floats, as_matrix, as_query, one_of, whole_number
+from hei_store.model.config import Metric
+from hei_store.model.errors import InputError
+from hei_store.model.filters import Attribute, Field, Filter, field_of
 
 Mode = Literal["dense", "keyword", "hybrid", "maxsim"]
 Fusion = Literal["weighted", "rrf"]

@@ -14,16 +14,16 @@ from sqlite3 import Connection
 import numpy as np
 
 from hei_store.core import calibration, generation, postings
-from hei_store.core.arrays import Array
 from hei_store.core.calibration import Calibration
-from hei_store.core.config import HEIConfig
 from hei_store.core.postings import Postings
 from hei_store.core.snapshot import Snapshot
-from hei_store.errors import DamagedIndexError
-from hei_store.indexing import building, stored
-from hei_store.indexing.building import Built
-from hei_store.indexing.reader import Reader
-from hei_store.indexing.replica import Replica
+from hei_store.index import building, stored
+from hei_store.index.building import Built
+from hei_store.index.reader import Reader
+from hei_store.index.replica import Replica
+from hei_store.model.checks import Array
+from hei_store.model.config import HEIConfig
+from hei_store.model.errors import DamagedIndexError
 from hei_store.storage import blobs, catalog, rows
 from hei_store.storage.catalog import Header
 

@@ -15,9 +15,9 @@ from typing import Any, Literal
 
 import numpy as np
 
-from hei_store.errors import InputError
-from hei_store.plain import plain
-from hei_store.records import Record
+from hei_store.model.errors import InputError
+from hei_store.model.plain import plain
+from hei_store.model.records import Record
 
 MAX_DEPTH = 64
 

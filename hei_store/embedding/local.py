@@ -9,10 +9,10 @@ from typing import Any, Literal
 
 import numpy as np
 
-from hei_store.core.arrays import Array
-from hei_store.errors import NotFoundError, needs_extra
-from hei_store.model import Embedder
-from hei_store.plain import mended
+from hei_store.embedding.embedder import Embedder
+from hei_store.model.checks import Array
+from hei_store.model.errors import NotFoundError, needs_extra
+from hei_store.model.plain import mended
 
 DEFAULT_MODEL = "sentence-transformers/all-MiniLM-L6-v2"
 DEFAULT_RERANKER = "cross-encoder/ms-marco-MiniLM-L6-v2"

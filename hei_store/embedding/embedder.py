@@ -12,9 +12,8 @@ from typing import NamedTuple, NoReturn, Self
 import numpy as np
 from numpy.typing import ArrayLike
 
-from hei_store.core.arrays import Array
-from hei_store.core.vectors import as_floats
-from hei_store.errors import InputError
+from hei_store.model.checks import Array, as_floats
+from hei_store.model.errors import InputError
 
 BATCH = 256  # texts for each call of a model, and about the most work that an interruption loses
 # The probes are part of the file format. The long one changes subject as it goes, so that a model

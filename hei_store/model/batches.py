@@ -11,10 +11,11 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from hei_store import metadata
-from hei_store.errors import InputError
-from hei_store.plain import mended, without_gaps
-from hei_store.records import MAX_RECORD_CHARACTERS, Record, checked_text, in_order
+from hei_store.model import metadata
+from hei_store.model.checks import MAX_RECORD_CHARACTERS, checked_text, in_order
+from hei_store.model.errors import InputError
+from hei_store.model.plain import mended, without_gaps
+from hei_store.model.records import Record
 
 
 class Fields(NamedTuple):

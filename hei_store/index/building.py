@@ -7,16 +7,17 @@ from typing import NamedTuple
 
 import numpy as np
 
-from hei_store.core import calibration, forks, generation
-from hei_store.core.arrays import Array
-from hei_store.core.config import HEIConfig
+from hei_store.core import calibration, generation
 from hei_store.core.generation import Generation
 from hei_store.core.postings import Postings
 from hei_store.core.snapshot import Snapshot
-from hei_store.core.threads import helpers, in_chunks
-from hei_store.indexing.replica import Replica
-from hei_store.indexing.words import Inverter
-from hei_store.progress import Progress
+from hei_store.index.replica import Replica
+from hei_store.index.words import Inverter
+from hei_store.model.checks import Array
+from hei_store.model.config import HEIConfig
+from hei_store.runtime import forks
+from hei_store.runtime.progress import Progress
+from hei_store.runtime.threads import helpers, in_chunks
 from hei_store.storage import rows
 from hei_store.storage.catalog import Header
 from hei_store.storage.database import Database

@@ -20,8 +20,8 @@ import numpy as np
 import snowballstemmer
 
 from hei_store.core import postings
-from hei_store.core.arrays import Array
 from hei_store.core.postings import Postings
+from hei_store.model.checks import Array
 
 # Thai, Lao, Myanmar, Khmer, kana, Han and Hangul put no space, or too few, between words.
 _UNSPACED = (

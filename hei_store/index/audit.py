@@ -6,12 +6,12 @@ from sqlite3 import Connection, DatabaseError
 
 import numpy as np
 
-from hei_store import metadata
 from hei_store.core.postings import Postings
-from hei_store.errors import DamagedIndexError, StorageError
-from hei_store.indexing import stored
-from hei_store.indexing.state import PAGE, State
-from hei_store.progress import Progress
+from hei_store.index import stored
+from hei_store.index.state import PAGE, State
+from hei_store.model import metadata
+from hei_store.model.errors import DamagedIndexError, StorageError
+from hei_store.runtime.progress import Progress
 from hei_store.storage import rows, schema
 from hei_store.storage.catalog import Header
 

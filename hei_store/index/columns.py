@@ -16,8 +16,8 @@ from typing import Any
 import numpy as np
 
 from hei_store.core.arrays import Array, unpack
-from hei_store.errors import InputError
-from hei_store.filters import COMPARISONS, MISSING, Condition, canonical, scale_of, value_at
+from hei_store.model.errors import InputError
+from hei_store.model.filters import COMPARISONS, MISSING, Condition, canonical, scale_of, value_at
 
 ABSENT = 0  # the number of `MISSING`
 _CANONICAL = frozenset({str, int, float, bool, type(None), type(MISSING)})

@@ -4,11 +4,11 @@ import logging
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 
-from hei_store.core.config import HEIConfig, Metric
+from hei_store.embedding.embedder import Embedder, Fingerprint
 from hei_store.embedding.passages import check_made_by
-from hei_store.errors import InputError, MismatchError
-from hei_store.model import Embedder, Fingerprint
-from hei_store.records import Record
+from hei_store.model.config import HEIConfig, Metric
+from hei_store.model.errors import InputError, MismatchError
+from hei_store.model.records import Record
 from hei_store.storage.catalog import Header
 
 

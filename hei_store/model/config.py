@@ -2,10 +2,10 @@
 
 from dataclasses import asdict, dataclass
 from math import comb
-from numbers import Integral, Real
 from typing import Any, Literal, Self, get_args
 
-from hei_store.errors import InputError
+from hei_store.model.checks import one_of, whole_number
+from hei_store.model.errors import InputError
 
 Metric = Literal["cosine", "dot", "euclidean"]
 Kind = Literal["learned", "positive", "negative"]
@@ -18,30 +18,6 @@ MAX_HYPEREDGES = 4096  # for one row, over all views
 MAX_POSTINGS = 2**32 - 64  # offsets into the posting lists have 32 bits
 KEY_BITS = 44  # a key and a slot share 64 bits while postings are sorted
 _MAX_K: dict[Kind, int] = {"learned": 16, "positive": 256, "negative": 256}
-
-
-def whole_number(name: str, value: object, least: int = 1) -> int:
-    """Return `value` as an int, or raise an `InputError` that names the argument."""
-    if type(value) is int and value >= least:
-        return value
-    if isinstance(value, Integral) and not isinstance(value, bool) and int(value) >= least:
-        return int(value)
-    raise InputError(f"{name} must be a whole number of at least {least}, not {value!r}.")
-
-
-def recall_target(value: object) -> float:
-    """Return `value` as a recall in (0, 1], or raise an `InputError`."""
-    if type(value) is float and 0.0 < value <= 1.0:
-        return value
-    if isinstance(value, Real) and 0 < float(value) <= 1:
-        return float(value)
-    raise InputError(f"recall must be above 0 and at most 1, not {value!r}.")
-
-
-def one_of(name: str, value: object, choices: tuple[Any, ...]) -> None:
-    """Raise an `InputError` that lists the choices, unless `value` is among them."""
-    if value not in choices:
-        raise InputError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}.")
 
 
 @dataclass(frozen=True)

@@ -12,14 +12,15 @@ import numpy as np
 from hei_store.core import bm25, vectors
 from hei_store.core.arrays import Array, bitmap_of, pack, unpack
 from hei_store.core.snapshot import Allowed
-from hei_store.errors import InputError
-from hei_store.filters import And, Attribute, Condition, Field, Filter, Not, Or, Predicate
-from hei_store.indexing import words
-from hei_store.indexing.columns import Column, Groups, Values, holds
-from hei_store.indexing.planning import plan_among
-from hei_store.indexing.state import PAGE, State
-from hei_store.records import Hit, Record
-from hei_store.storage import owners, rows
+from hei_store.index import words
+from hei_store.index.columns import Column, Groups, Values, holds
+from hei_store.index.planning import plan_among
+from hei_store.index.state import PAGE, State
+from hei_store.model import owners
+from hei_store.model.errors import InputError
+from hei_store.model.filters import And, Attribute, Condition, Field, Filter, Not, Or, Predicate
+from hei_store.model.records import Hit, Record
+from hei_store.storage import rows
 from hei_store.storage.rows import Row
 
 _DOCUMENT: Field = ()  # the key of the column of documents, which no filter can name

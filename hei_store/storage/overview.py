@@ -4,7 +4,7 @@ import json
 import os
 from dataclasses import dataclass
 
-from hei_store.core.config import HEIConfig
+from hei_store.model.config import HEIConfig
 from hei_store.storage import catalog
 from hei_store.storage.catalog import Header
 from hei_store.storage.database import Database

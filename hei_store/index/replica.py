@@ -5,9 +5,9 @@ from collections.abc import Callable
 from sqlite3 import Connection
 from typing import Concatenate
 
-from hei_store.errors import NotFoundError
-from hei_store.indexing.reader import Reader
-from hei_store.indexing.state import State
+from hei_store.index.reader import Reader
+from hei_store.index.state import State
+from hei_store.model.errors import NotFoundError
 from hei_store.storage import catalog
 from hei_store.storage.catalog import Header
 from hei_store.storage.database import Database

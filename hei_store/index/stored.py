@@ -10,13 +10,13 @@ from hei_store.core.arrays import LINE, Array, round_up
 from hei_store.core.atoms import NO_ATOMS, Atoms
 from hei_store.core.calibration import MISSES, Calibration
 from hei_store.core.codes import Codes, Frame
-from hei_store.core.config import MAX_ATOMS
 from hei_store.core.generation import Generation
 from hei_store.core.plan import KS
 from hei_store.core.postings import Postings
 from hei_store.core.simd import TILE_ATOMS
 from hei_store.core.snapshot import Segment
 from hei_store.core.vectors import METRIC_CODES
+from hei_store.model.config import MAX_ATOMS
 from hei_store.storage import blobs
 from hei_store.storage.blobs import Place
 from hei_store.storage.catalog import Header

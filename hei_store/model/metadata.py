@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from hei_store.errors import InputError, StorageError
-from hei_store.plain import plain
+from hei_store.model.errors import InputError, StorageError
+from hei_store.model.plain import plain
 
 MAX_DEPTH = 32
 EMPTY = "{}"

@@ -4,12 +4,12 @@ import json
 from collections.abc import Callable
 from typing import Any
 
-from hei_store import metadata
-from hei_store.batches import Batch
-from hei_store.errors import InputError
-from hei_store.filters import canonical
-from hei_store.records import Record
-from hei_store.storage.entries import Entries
+from hei_store.model import metadata
+from hei_store.model.batches import Batch
+from hei_store.model.entries import Entries
+from hei_store.model.errors import InputError
+from hei_store.model.filters import canonical
+from hei_store.model.records import Record
 
 NAMESPACE, ENTRY = "sources", "source_key"
 

@@ -9,11 +9,11 @@ from math import ceil
 
 import numpy as np
 
-from hei_store.core.arrays import Array
 from hei_store.core.pinning import Pinned
 from hei_store.core.plan import Plan
 from hei_store.core.snapshot import Allowed, Snapshot
-from hei_store.indexing.columns import holds
+from hei_store.index.columns import holds
+from hei_store.model.checks import Array
 
 _SCAN_BELOW = 25_000  # matching rows, which take about as long to scan as to probe for
 _LEAST_SHARE = 0.03  # of the rows; with fewer, probes find almost only rows that do not match

@@ -1,0 +1,33 @@
+"""What a collection holds and returns."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from hei_store.model.checks import Array
+
+
+@dataclass(slots=True)
+class Record:
+    """One stored chunk."""
+
+    id: str
+    vector: Array = field(compare=False, repr=False)
+    text: str | None = None
+    metadata: dict[str, Any] = field(default_factory=dict)
+    source: str | None = None  # the document that it came from
+    position: int | None = None  # its order in that document; if None, its old place or the end
+    payload: str | None = field(default=None, repr=False)  # an adapter's own data; never searched
+    owner: str | None = field(default=None, repr=False)  # the sync that may remove it
+
+
+@dataclass(slots=True)
+class Hit(Record):
+    """A record that a search found. A higher score is better."""
+
+    score: float = 0.0
+    window: tuple[Record, ...] = field(default=(), repr=False)  # itself and its neighbours
+
+    @property
+    def passage(self) -> str:
+        """The text of the window in reading order, or the hit's own if none was asked for."""
+        return "\n".join(record.text or "" for record in self.window or (self,))
