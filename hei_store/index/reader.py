@@ -76,7 +76,9 @@ class Reader:
                 return among ^ self._passing(child, among)
             case Predicate(accepts):
                 return self._accepted(accepts, among)
-            case Condition(Attribute() as key, "in", wanted) if None not in wanted:
+            case Condition(Attribute.ID | Attribute.SOURCE as key, "in", wanted) if (
+                None not in wanted
+            ):
                 names = [name for name in wanted if isinstance(name, str) and _is_unicode(name)]
                 found = rows.numbers_where(
                     self.sql, state.header, "id" if key is Attribute.ID else "source", names

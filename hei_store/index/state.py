@@ -135,7 +135,9 @@ class State:
             numbers = np.concatenate([numbers, np.zeros(self.snapshot.size - known, np.int32)])
             if isinstance(key, Attribute):
                 for slots, page in self.pages(
-                    sql, "id" if key is Attribute.ID else "source", known
+                    sql,
+                    key.value[1:],
+                    known,  # type: ignore[arg-type]
                 ):
                     numbers[slots] = values.numbers_of(
                         [MISSING if v is None else v for _, v in page]

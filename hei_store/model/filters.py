@@ -27,6 +27,7 @@ class Attribute(Enum):
 
     ID = "$id"
     SOURCE = "$source"
+    TEXT = "$text"  # not in the dict syntax; a sync finds stored passages by it
 
 
 type Field = tuple[str, ...] | Attribute  # a path into the metadata, or an attribute
