@@ -61,13 +61,11 @@ def count_postings(keys: Array, segments: tuple[Lists, Lists]) -> int:
     for directory, slots in segments:
         if len(directory):
             for key in keys:
-                prefetch(directory, key, 0)
-            for key in keys:
                 start, stop = directory[key], directory[key + u64(1)]
                 prefetch(slots, start, 0)
                 prefetch(slots, start + u64(PADDING - 1), 0)
-                prefetch(slots, stop + u64(8), 0)
-                prefetch(slots, (start + stop) >> u64(1), 1 if stop - start > 32 else 0)
+                for end in range(start + u64(2 * PADDING - 1), stop + u64(PADDING - 1), PADDING):
+                    prefetch(slots, end, 0)
                 postings += i64(stop) - i64(start)
     return postings
 

@@ -26,7 +26,7 @@ class Funnel(NamedTuple):
 
     slots: Array  # uint32 (3, room): candidates; postings, or those to refine; the shortlist
     bounds: Array  # float32 (3, room): their upper bounds
-    heap_scores: Array  # float32 (k,): the leaders' lower bounds
+    heap_scores: Array  # float32 (k,): the lower bounds of the hits so far
     heap_slots: Array  # int64 (k,)
     unseen: Array  # uint64 bitmap of the slots that may still become candidates
     tally: Array  # int64 (5,)
@@ -57,21 +57,20 @@ def begin(funnel: Funnel, allowed: Array, k: int) -> None:
 def _refine(query: Query, codes: Codes, funnel: Funnel, count: int, k: int, spread: float) -> None:
     """Score the `count` chosen candidates by int8 code, to raise the bar and fill the shortlist."""
     slots, bounds, lines = funnel.slots[1], funnel.bounds[1], codes.int8.shape[1] // LINE
-    leaders, leader_slots = funnel.heap_scores[:k], funnel.heap_slots[:k]
+    hits, hit_slots = funnel.heap_scores[:k], funnel.heap_slots[:k]
     kept, refined, ahead = u64(funnel.tally[SHORTLISTED]), 0, _CODE_LINES_AHEAD // lines + 1
     for c in range(count + ahead):
-        if c < count and bounds[c] >= leaders[0]:
+        if c < count and bounds[c] >= hits[0]:
             prefetch_row(codes.int8, slots[c])
             prefetch(codes.terms, slots[c], 0)
         at = u64(c - ahead)
-        if c >= ahead and bounds[at] >= leaders[0]:
+        if c >= ahead and bounds[at] >= hits[0]:
             score, error = code_score(query, codes, slots[at], spread)
             refined += 1
-            if score + error >= leaders[0]:
+            if score + error >= hits[0]:
                 funnel.slots[2, kept], funnel.bounds[2, kept] = slots[at], score + error
                 kept += u64(1)
-                prefetch(codes.features, slots[at], 0)  # for `probes.best_promise`
-                heap.offer(leaders, leader_slots, score - error, slots[at])
+                heap.offer(hits, hit_slots, score - error, slots[at])
     funnel.tally[SHORTLISTED] = kept
     funnel.tally[REFINED] += refined
 
@@ -150,10 +149,10 @@ def narrow(query: Query, codes: Codes, funnel: Funnel, count: int, k: int, slack
 
 @step
 def needed_closeness(query: Query, codes: Codes, funnel: Funnel, k: int) -> float:
-    """The least closeness at which a row like one of the leaders would have reached the bar.
+    """The least closeness at which a row like one of the hits would have reached the bar.
 
     *Closeness* is the cosine between the centred query and a centred row. A row with a favourable
-    norm or bias needs less of it than others. The answer is -1 while there are under `k` leaders.
+    norm or bias needs less of it than others. The answer is -1 while there are under `k` hits.
     """
     least, bar = f32(1), funnel.heap_scores[0]
     if bar == -np.inf:

@@ -26,6 +26,7 @@ from hei_store.core.simd import (
     count_bits,
     damp,
     lowest_bit,
+    prefetch,
     prefetch_row,
 )
 
@@ -144,10 +145,13 @@ def _list_leaders(space: ProbeSpace, floor: int) -> int:
 
 
 @step
-def pairs_between(atoms: Atoms, space: ProbeSpace, floor: int, ceiling: int) -> int:
+def pairs_between(
+    atoms: Atoms, space: ProbeSpace, floor: int, ceiling: int, directories: tuple[Array, Array]
+) -> int:
     """List in `space.keys` the pairs with `NO_PROMISE < floor <= promise < ceiling`.
 
-    Returns how many, or -1 if there are more than `MAX_PROBES`.
+    Returns how many, or -1 if there are more than `MAX_PROBES`. Their entries in the segments'
+    `directories` start loading meanwhile.
     """
     levels, damped = space.levels[0], space.levels[1]
     masks, origins = space.masks[0], space.masks[1]
@@ -172,7 +176,10 @@ def pairs_between(atoms: Atoms, space: ProbeSpace, floor: int, ceiling: int) -> 
     at, kept, bits = u64(0), u64(0), masks[0]
     for _ in range(pairs):
         leader, partner = origins[at] >> u64(32), lowest_bit(bits, origins[at] & u64(0xFFFF))
-        space.keys[kept] = pair_key(leader, partner)
+        space.keys[kept] = key = pair_key(leader, partner)
+        for directory in directories:
+            if len(directory):
+                prefetch(directory, key, 0)
         kept += u64((levels[partner] < levels[leader]) | (partner < leader))  # once for a tie
         bits &= bits - u64(1)
         following, done = masks[at + u64(1)], u64(bits == 0)

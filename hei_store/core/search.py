@@ -32,6 +32,7 @@ from hei_store.core.plan import (
 )
 from hei_store.core.probes import NO_FLOOR, NO_PROMISE, ProbeSpace
 from hei_store.core.query import Query, QuerySpace, code_product, prepare, query_space
+from hei_store.core.simd import prefetch, prefetch_row
 
 PATHS = "exact scan", "sketch scan", "hyperedges"
 EXACT_SCAN, SKETCH_SCAN, HYPEREDGES = range(3)
@@ -119,8 +120,13 @@ def _promise_of(run: _Run, slot: int) -> int:
 
 @step
 def _mean_promise(run: _Run) -> float:
-    total = 0
-    for slot in run.funnel.heap_slots[: run.k]:
+    """That of the hits. Their vectors start loading too, as most of them will reach stage 2."""
+    hits, total = run.funnel.heap_slots[: run.k], 0
+    for slot in hits:
+        prefetch(run.tables.codes.features, slot, 0)
+    for slot in hits[: vectors.ROWS_AHEAD]:
+        prefetch_row(run.tables.vectors, slot)
+    for slot in hits:
         total += _promise_of(run, slot)
     return total / run.k
 
@@ -149,11 +155,12 @@ def _probe(run: _Run, scan_cost: int) -> bool:
     easy = expected_promise(plan.easy * fit, fit) - run.depth + _HEAD_START
     wanted = 2 * fit if plan.budget else easy
     floor, spent = i64(NO_FLOOR), 0.0
+    directories = tables.segments[0].directory, tables.segments[1].directory
     per_posting = _POSTING_COST + _NEW_SHARE * scan_cost / len(tables.codes.terms)
     while floor > NO_PROMISE + 1:
         ceiling = floor
         floor = NO_PROMISE + int(max(min(wanted * per_cosine, floor - NO_PROMISE - 1.0), 1.0))
-        pairs = probes.pairs_between(tables.atoms, space, floor, ceiling)
+        pairs = probes.pairs_between(tables.atoms, space, floor, ceiling, directories)
         if pairs < 0:
             break
         keys, reached = space.keys[:pairs], (floor - NO_PROMISE) / per_cosine

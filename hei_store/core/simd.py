@@ -23,7 +23,7 @@ F32, Vector = ir.FloatType(), ir.VectorType
 
 TILE_ATOMS = 16  # atoms whose coordinates are interleaved in one cache line
 BATCH = 8  # sketches that `score_sketches` takes at once
-SKETCHES_AHEAD = 96  # memory serves several times more lines a second with this many on order
+SKETCHES_AHEAD = 144  # memory serves several times more lines a second with this many on order
 MOST_ALIKE = 64  # the most likeness that `damp` counts, out of 127
 TILE_ROWS = 4  # rows that `activate_rows` takes at once
 

@@ -13,6 +13,7 @@ from hei_store.model.config import Metric
 
 METRIC_CODES: dict[Metric, int] = {metric: code for code, metric in enumerate(get_args(Metric))}
 COSINE, DOT, EUCLIDEAN = METRIC_CODES.values()
+ROWS_AHEAD = 16  # vectors that stage 2 asks memory for before it scores the first
 _FLOAT32_MAX = float(np.finfo(np.float32).max)
 
 
@@ -64,7 +65,7 @@ def rank_slots(
 
     Ties go to the lower slot. `slots` is at least as long as `best`.
     """
-    for slot in slots[:16]:
+    for slot in slots[:ROWS_AHEAD]:
         for line in range(vectors.shape[1] * 4 // LINE + 1):
             prefetch(vectors, slot, line)
     energy = dot(query, query)
