@@ -23,7 +23,9 @@ from hei_store.model.errors import InputError
 QUERIES = 1024
 MIN_QUERIES = 32
 MISSES = np.geomspace(0.0002, 0.5, 40)  # the shares of neighbours lost that the curves cover
-_PROBE_SHARE = 0.8  # of the misses that a target allows; sketches get the rest
+# Of the misses that a target allows, those left to the calibrated floor. Sketches lose some too,
+# and the other stopping rules win some back, for which calibration takes no credit.
+_PROBE_SHARE = 0.8
 _FAR = 0.35  # of the usual closeness; hits below that owe their rank to chance or to their norms
 _MARGIN = 0.005  # real questions are a little harder than stored passages of the same closeness
 _CONFIDENCE = 1.64  # standard errors: 95%, one-sided

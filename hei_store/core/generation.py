@@ -10,7 +10,7 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-from hei_store.core import atoms, codes, heap, hyperedges, postings, training
+from hei_store.core import atoms, codes, heap, hyperedges, postings, strays, training
 from hei_store.core.arrays import Array
 from hei_store.core.atoms import NO_ATOMS, Atoms
 from hei_store.core.codes import Codes, Frame
@@ -150,12 +150,31 @@ class Generation:
             if len(fitted.atoms.gram):
                 fitted.record(*atoms.select(fitted.atoms, out, fitted.view.k), out)
 
-    def invert(self, features: Array, first_slot: int, live: Array | None = None) -> Postings:
-        """The posting lists of the slots from `first_slot` on, or of those that `live` marks."""
+    def invert(
+        self,
+        encoded: Codes,
+        first_slot: int,
+        live: Array | None = None,
+        unlike: Array | None = None,
+    ) -> Postings:
+        """The posting lists of the slots from `first_slot` on, or of those that `live` marks.
+
+        Those that `unlike` marks are filed as strays, as are overlong ones.
+        """
+        features, picks = encoded.features, self.config.views[0].k
+        overlong = strays.overlong(self.frame, encoded)
+        stray = overlong | (False if unlike is None else unlike)
+        stray &= bool(len(self.pair_atoms.gram)) and picks > 2  # a row must keep its first pair
 
         def invert_chunk(part: slice) -> Postings:
             rows = np.arange(part.stop - part.start) if live is None else np.flatnonzero(live[part])
             keys = np.hstack([fitted.keys(features[part][rows]) for fitted in self.views])
+            if len(at := np.flatnonzero(stray[part][rows])):
+                found = part.start + rows[at]
+                lists = np.where(overlong[found], strays.OVERLONG, strays.UNLIKE)
+                keys[at] = strays.refiled(
+                    keys[at], self.pair_atoms, encoded.part(found), picks, lists
+                )
             return postings.invert(keys, rows[:, None], first_slot + part.start)
 
         size = min(postings.BATCH, 2**23 // self.config.hyperedges)

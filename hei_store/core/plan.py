@@ -65,7 +65,14 @@ def evident_floor(plan: Plan, promise: float, closeness: float, fit: float) -> f
 @step
 def needs_witnesses(plan: Plan, closeness: float) -> bool:
     """Always from the default recall up. Below it, only if the hits are unusually far."""
-    return (1 - plan.caution) * closeness <= 0.13 * plan.easy * plan.usual_fit
+    return plan.caution >= 1 or (1 - plan.caution) * closeness <= 0.13 * plan.easy * plan.usual_fit
+
+
+@step
+def is_doubtful(plan: Plan, closeness: float, fit: float) -> bool:
+    """Whether the hits or the atoms leave more of the query unexplained than is usual."""
+    usual = plan.caution * plan.usual_fit
+    return closeness < 0.9 * plan.easy * usual or fit < 0.85 * usual
 
 
 @step

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from hei_store.core import codes, narrowing, probes, turns, vectors, witnesses
+from hei_store.core import codes, narrowing, probes, strays, turns, vectors, witnesses
 from hei_store.core.arrays import Array
 from hei_store.core.atoms import NO_ATOMS, Atoms
 from hei_store.core.candidates import (
@@ -26,6 +26,7 @@ from hei_store.core.plan import (
     evident_floor,
     expected_promise,
     greatest_shortfall,
+    is_doubtful,
     needs_witnesses,
     settings_for,
     witness_floor,
@@ -111,6 +112,19 @@ def _walk(run: _Run, keys: Array) -> None:
         keys = keys[used:]
 
 
+@passage
+def _take_strays(run: _Run, doubtful: bool) -> None:
+    """Take the lists of strays that this search needs as candidates."""
+    keys, by_dot = run.space.keys[:1], run.tables.frame.metric == vectors.DOT
+    for key in range(strays.UNLIKE if doubtful else strays.OVERLONG, strays.OVERLONG + by_dot):
+        keys[0] = key
+        postings, _ = copy_lists(keys, run.tables.segments, run.funnel.slots[1], i64(CHUNK))
+        if key == strays.OVERLONG or postings >= strays.FEWEST:
+            count = take_unseen(run.funnel, postings)
+            narrowing.narrow(run.query, run.tables.codes, run.funnel, count, run.k, run.slack)
+            run.funnel.tally[PROBES] += 1
+
+
 @step
 def _promise_of(run: _Run, slot: int) -> int:
     """A row's best promise, in levels above none."""
@@ -186,6 +200,8 @@ def _probe(run: _Run, scan_cost: int) -> bool:
             if wanted >= enough and needs_witnesses(plan, closeness):
                 wanted = _witnessed_floor(run, per_cosine, closeness, reached)
             if wanted >= enough:
+                if closeness >= plan.hardest:
+                    _take_strays(run, is_doubtful(plan, closeness, fit))
                 return closeness >= plan.hardest
         wanted = max(wanted - _TOLERANCE, reached - _STRIDE)
     return False

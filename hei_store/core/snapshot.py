@@ -9,7 +9,7 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-from hei_store.core import calibration, heap, narrowing, overlap, search
+from hei_store.core import calibration, heap, narrowing, overlap, search, strays
 from hei_store.core.arrays import Array, bitmap_of, pack, population, unpack
 from hei_store.core.calibration import Calibration
 from hei_store.core.candidates import NO_LISTS, Lists
@@ -122,7 +122,7 @@ class Snapshot:
     def sealing(cls, learned: Generation, codes: Codes) -> Self:
         """All of these slots, live and in one segment."""
         size = len(codes.terms)
-        segment = Segment.of(learned, 0, size, learned.invert(codes.features, 0))
+        segment = Segment.of(learned, 0, size, learned.invert(codes, 0))
         return cls(learned, codes, Allowed.every(size), [segment])
 
     @classmethod
@@ -141,13 +141,31 @@ class Snapshot:
         return self.segments[-1].stop if self.segments else 0
 
     def invert_tail(self) -> Postings:
-        live = unpack(self.live.bitmap, self.size)[self.sealed :]
-        return self.generation.invert(self.codes.features[self.sealed :], self.sealed, live)
+        """The postings with which to seal the tail."""
+        atoms, tail = self.generation.pair_atoms, self.codes.part(slice(self.sealed, None))
+        earlier = self._settled_sample() if len(atoms.gram) else NO_SLOTS
+        if not len(earlier):
+            return self._invert_tail(None)
+        least = strays.least_fit(atoms, self.codes.part(earlier))
+        return self._invert_tail(strays.unlike(atoms, tail, least))
+
+    def _invert_tail(self, unlike: Array | None) -> Postings:
+        tail = slice(self.sealed, None)
+        live = unpack(self.live.bitmap, self.size)[tail]
+        return self.generation.invert(self.codes.part(tail), self.sealed, live, unlike)
+
+    def _settled_sample(self) -> Array:
+        """An even sample of the sealed rows that are live and not strays."""
+        settled = unpack(self.live.bitmap, self.sealed)
+        for directory, slots in (segment.lists for segment in self.segments):
+            settled[slots[directory[strays.UNLIKE] : directory[strays.UNLIKE + 1]]] = False
+        found = np.flatnonzero(settled)
+        return found[:: len(found) // strays.SAMPLE or 1]
 
     @cached_property
     def postings(self) -> list[Postings]:
         """Posting lists for every slot, the tail's included."""
-        return [*(segment.postings for segment in self.segments), self.invert_tail()]
+        return [*(segment.postings for segment in self.segments), self._invert_tail(None)]
 
     @cached_property
     def _tables(self) -> Pinned[Tables]:

@@ -2,6 +2,8 @@ import numpy as np
 import pytest
 
 from hei_store import HEIConfig, HEIIndex
+from hei_store.core.calibration import plan_for
+from hei_store.core.plan import needs_witnesses
 from tests.synthetic import exact_top, recall_of, topical
 
 
@@ -96,3 +98,11 @@ def test_calibrating_on_real_queries_changes_the_plan_and_keeps_the_target(vecto
     index.calibrate(asked[:350])
     assert index.snapshot.plan(0.9).value != before
     assert recall_on(index, vectors, asked[350:], recall=0.9) >= 0.9
+
+
+@pytest.mark.parametrize("target", [0.99, 0.999])
+@pytest.mark.parametrize("closeness", [-0.3, 0.0, 0.9])
+@pytest.mark.parametrize("easy", [-0.5, 1.5])
+def test_witnesses_are_always_called_from_the_default_recall_up(index, target, closeness, easy):
+    plan = plan_for(index.snapshot.calibration._replace(easy=easy), target)
+    assert needs_witnesses.py_func(plan, closeness)

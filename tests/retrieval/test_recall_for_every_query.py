@@ -95,6 +95,46 @@ def test_queries_between_two_subjects(later):
         assert recall(docs, varied[:ASKED] + form.filled(ASKED)) >= 0.98
 
 
+@pytest.mark.parametrize("metric", ["cosine", "dot", "euclidean"])
+def test_queries_between_a_learned_subject_and_an_unlike_later_one(tmp_path, metric):
+    """The later one is so varied that a sample of it says nothing of its best rows."""
+    old, new = unit(topical(ROWS + ASKED, WIDTH)), unit(topical(LATER + ASKED, WIDTH, world=1))
+    loaded(old[ASKED:], new[ASKED:], path=tmp_path / "docs.hei", metric=metric).close()
+    with Collection(tmp_path / "docs.hei") as docs:
+        assert docs.info().unsealed == 0
+        assert docs.check().ok
+        assert recall(docs, unit(old[:ASKED] + new[:ASKED])) >= 0.98
+
+
+def test_queries_between_a_learned_subject_and_one_that_came_in_two_loads():
+    old, new = (
+        unit(topical(48_000 + ASKED, WIDTH)),
+        unit(topical(2 * LATER + ASKED, WIDTH, world=1)),
+    )
+    with loaded(old[ASKED:], *np.split(new[ASKED:], 2)) as docs:
+        assert recall(docs, old[:ASKED] + new[:ASKED]) >= 0.98
+
+
+def test_later_rows_like_the_earlier_ones_cost_no_scan():
+    rows, asked = topical(ROWS + LATER, WIDTH), topical(50, WIDTH, seed=1) + topical(50, WIDTH, 2)
+    with loaded(rows) as at_once, loaded(rows[:ROWS], rows[ROWS:]) as in_turn:
+        usual, now = (
+            np.median([docs.explain(query).candidates for query in asked])
+            for docs in (at_once, in_turn)
+        )
+    assert now < usual + LATER / 4
+
+
+@pytest.mark.parametrize("spread", [0.3, 0.4])
+def test_dot_product_finds_long_rows_that_are_not_close(spread):
+    lengths = np.random.default_rng(0).lognormal(0, spread, (40_000, 1))
+    asked = unit(topical(2 * ASKED, 256, seed=1))
+    with loaded(unit(topical(40_000, 256)) * lengths, metric="dot") as docs:
+        assert docs.check().ok
+        assert recall(docs, asked) >= 0.98
+        assert recall(docs, asked + asked[::-1]) >= 0.98
+
+
 def test_queries_between_a_majority_and_a_distant_minority():
     many, few = Form(6), Form(7)
     with loaded(np.vstack([many.filled(ROWS), few.filled(1500)])) as docs:
