@@ -58,6 +58,9 @@ def test_the_first_process_says_that_it_compiles_and_the_second_compiles_nothing
 
 
 def test_kernels_run_where_no_cache_can_be_written():
-    program = "from hei_store.core.vectors import as_matrix; print(as_matrix([[1]], 'dot').shape)"
+    program = (
+        "import numpy as np; from hei_store.core.vectors import rank\n"
+        "rows = np.eye(2, dtype=np.float32); print(rank(rows, rows[1], 'dot', 1)[0])"
+    )
     nowhere = {"NUMBA_CACHE_LOCATOR_CLASSES": "IPythonCacheLocator"}  # applies only in a notebook
-    assert run(program, **nowhere).stdout == "(1, 1)\n"
+    assert run(program, **nowhere).stdout == "[1]\n"
