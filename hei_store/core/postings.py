@@ -19,6 +19,23 @@ class Postings(NamedTuple):
     offsets: Array  # uint32: the list of `keys[i]` is `slots[offsets[i] : offsets[i + 1]]`
     slots: Array  # uint32, ascending within a list, then `PADDING` zeros
 
+    @classmethod
+    def of(cls, keys: Array, slots: Array) -> Postings:
+        """From pairs of any uint64 key and a slot. A list keeps its slots in their given order."""
+        order = np.argsort(keys, kind="stable")
+        keys = keys[order]
+        offsets = np.flatnonzero(np.concatenate([[True], keys[1:] != keys[:-1], [True]]))
+        offsets = offsets[: len(keys) + 1].astype(np.uint32)
+        padded = np.zeros(len(keys) + PADDING, np.uint32)
+        padded[:-PADDING] = slots[order]
+        return cls(keys[offsets[:-1]], offsets, padded)
+
+    def only(self, kept: Array) -> Postings:
+        """The lists of the slots that a boolean mask keeps."""
+        slots = self.slots[:-PADDING]
+        keys, staying = np.repeat(self.keys, np.diff(self.offsets)), kept[slots]
+        return Postings.of(keys[staying], slots[staying])
+
     def is_sound(self, size: int) -> bool:
         """Whether kernels can walk these lists, for an index of `size` slots, within bounds."""
         keys, offsets, slots = self

@@ -8,8 +8,8 @@ from hei_store.embedding.embedder import Embedder, Fingerprint
 from hei_store.embedding.passages import check_made_by
 from hei_store.model.config import HEIConfig, Metric
 from hei_store.model.errors import InputError, MismatchError
+from hei_store.model.info import Terms
 from hei_store.model.records import Record
-from hei_store.storage.catalog import Header
 
 
 def asked_for(config: HEIConfig | None, metric: Metric | None, otherwise: HEIConfig) -> HEIConfig:
@@ -35,18 +35,13 @@ class Contract:
     ) -> None:
         self._label, self._config, self.embedder, self._oldest = label, config, embedder, oldest
         self._accepted: str | None = None  # the stored fingerprint that the embedder has matched
-        self._made_rows = False  # whether it is known to have made rows that have no fingerprint
-        self._unrecordable = False  # whether it has had no fingerprint to give for a write
+        self.made_rows = False  # whether it is known to have made rows that have no fingerprint
+        self.is_settled = embedder is None  # whether there is nothing left to check
 
     def for_model(self, embedder: Embedder) -> Contract:
         if embedder == self.embedder:
             return self
         return Contract(self._label, self._config, embedder, self._oldest)
-
-    @property
-    def is_settled(self) -> bool:
-        """A recorded model never changes, so there is nothing left to check once it is matched."""
-        return self.embedder is None or self._accepted is not None
 
     def check_config(self, wanted: HEIConfig) -> None:
         if wanted.metric != self._config.metric:
@@ -60,31 +55,23 @@ class Contract:
                 " Leave the configuration out, or use another collection."
             )
 
-    def check_model(self, header: Header) -> None:
+    def check_model(self, terms: Terms) -> None:
         if self.embedder is None or self._accepted:
             return
-        if header.model is None:
-            if header.live and not self._made_rows and not self.embedder.is_absent:
+        if terms.model is None:
+            if terms.has_rows and not self.made_rows and not self.embedder.is_absent:
                 check_made_by(self.embedder, self._oldest())
-            self._made_rows |= bool(header.live) or self._unrecordable
+            self.made_rows |= terms.has_rows
             return
-        stored, ours = Fingerprint.loads(header.model), self.embedder.fingerprint
+        stored, ours = Fingerprint.loads(terms.model), self.embedder.fingerprint
         difference = stored.difference(ours, norms_matter=self._config.metric != "cosine")
         if difference:
             raise MismatchError(
-                f"{self._label} holds {header.dimension}-dimensional vectors from {stored.name};"
+                f"{self._label} holds {terms.dimension}-dimensional vectors from {stored.name};"
                 f" this model, {ours.name}, {difference}. Use the original model with its"
                 " original settings, or run hei reembed."
             )
-        self._accepted = header.model
-
-    def check_dimension(self, header: Header, dimension: int, what: str) -> None:
-        if header.dimension not in (None, dimension):
-            origin = f" from {Fingerprint.loads(header.model).name}" if header.model else ""
-            raise MismatchError(
-                f"{self._label} holds {header.dimension}-dimensional vectors{origin};"
-                f" {what} has {dimension} dimensions."
-            )
+        self._accepted, self.is_settled = terms.model, True  # a recorded model never changes
 
     def model_to_record(self, dimension: int, texts: Iterable[str | None]) -> str | None:
         """The fingerprint to store with vectors of this dimension, if there is one to be had.
@@ -104,5 +91,4 @@ class Contract:
             logging.getLogger("hei_store").info(
                 "%s has not recorded its model, which failed on a test text: %r", self._label, error
             )
-        self._unrecordable = True
         return None

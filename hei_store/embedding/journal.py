@@ -23,7 +23,7 @@ from hei_store.model.entries import KEPT, Entry
 from hei_store.model.errors import HEIError, InputError, NotFoundError
 
 if TYPE_CHECKING:
-    from hei_store.collection.handle import Handle
+    from hei_store.collection import Collection
 
 PAGE = 2048  # vectors in memory at once
 LIFETIME = 7 * 24 * 3600  # seconds for which vectors are kept after the last attempt at them
@@ -47,7 +47,7 @@ class Journal:
         return cls(file, None, rows, dimension, os.urandom(8).hex())
 
     @classmethod
-    def beside(cls, collection: Handle, rows: int, dimension: int) -> Self:
+    def beside(cls, collection: Collection, rows: int, dimension: int) -> Self:
         """One that `recover` finds, or a temporary one if there can be none beside the store."""
         if (folder := _folder_of(collection)) is not None:
             run = os.urandom(8).hex()
@@ -84,7 +84,7 @@ class Journal:
         self._file.seek(start)
         return bytearray(self._file.read(size).ljust(size, b"\0"))
 
-    def keep(self, collection: Handle) -> None:
+    def keep(self, collection: Collection) -> None:
         """Move the finished rows into the collection. If it cannot take them now, they stay."""
         try:
             with suppress(NotFoundError):  # it has been dropped
@@ -99,7 +99,7 @@ class Journal:
             with suppress(OSError):
                 self._file.close()
 
-    def _entries(self, first: int, collection: Handle) -> list[Entry]:
+    def _entries(self, first: int, collection: Collection) -> list[Entry]:
         count, entries = min(PAGE, self._shape[0] - first), []
         tags = np.frombuffer(self._read(_HEAD + first * _TAG.itemsize, count * _TAG.itemsize), _TAG)
         if not tags["sum"].any():
@@ -126,13 +126,13 @@ def vector_of(entry: Entry) -> Array:
     return np.frombuffer(b64decode(entry.value), np.float32)
 
 
-def expire(collection: Handle) -> None:
+def expire(collection: Collection) -> None:
     entries = collection.entries(KEPT)
     while old := entries.find(before=time.time() - LIFETIME, limit=PAGE):
         entries.delete([entry.key for entry in old])
 
 
-def recover(collection: Handle) -> None:
+def recover(collection: Collection) -> None:
     """Keep what is in the collection's journals that killed processes have left."""
     if collection.read_only or (folder := _folder_of(collection)) is None or not folder.exists():
         return
@@ -153,12 +153,12 @@ def _sums(vectors: Array) -> Array:
     return sums
 
 
-def _folder_of(collection: Handle) -> Path | None:
+def _folder_of(collection: Collection) -> Path | None:
     path = collection.path
     return Path(f"{path}-vectors") if os.name == "posix" and path and path.is_file() else None
 
 
-def _prefix_of(collection: Handle) -> str:
+def _prefix_of(collection: Collection) -> str:
     return key_of(collection.name).hex() + "-"
 
 

@@ -9,10 +9,10 @@ from math import ceil
 
 import numpy as np
 
+from hei_store.core.arrays import holds
 from hei_store.core.pinning import Pinned
 from hei_store.core.plan import Plan
 from hei_store.core.snapshot import Allowed, Snapshot
-from hei_store.index.columns import holds
 from hei_store.model.checks import Array
 
 _SCAN_BELOW = 25_000  # matching rows, which take about as long to scan as to probe for

@@ -1,4 +1,4 @@
-"""The life of a stored index: sealing, merging, calibrating, and learning anew.
+"""The life of a stored index: sealing, amending, calibrating, and learning anew.
 
 The writer whose change makes a step due takes it. It computes without the write lock, then
 publishes in one transaction, unless another writer got there first. Until then the records are
@@ -9,26 +9,28 @@ import os
 from collections.abc import Callable
 from functools import partial
 from math import isqrt
-from sqlite3 import Connection
 
 import numpy as np
 
-from hei_store.core import calibration, generation, postings
+from hei_store.core import calibration, generation
 from hei_store.core.calibration import Calibration
-from hei_store.core.postings import Postings
 from hei_store.core.snapshot import Snapshot
-from hei_store.index import building, stored
+from hei_store.index import building, learned, segment
 from hei_store.index.building import Built
-from hei_store.index.reader import Reader
-from hei_store.index.replica import Replica
+from hei_store.index.filtering.columns import HEADINGS, Columns
+from hei_store.index.searcher import Searcher, Searchers
+from hei_store.index.segment import Lists
+from hei_store.index.version import Version
 from hei_store.model.checks import Array
 from hei_store.model.config import HEIConfig
 from hei_store.model.errors import DamagedIndexError
-from hei_store.storage import blobs, catalog, rows
-from hei_store.storage.catalog import Header
+from hei_store.model.rows import matrix_of
+from hei_store.storage import blobs, catalog, rows, writing
+from hei_store.storage.catalog import Header, Span
+from hei_store.storage.database import Transaction
 
 FIRST_GENERATION = 256  # rows; fewer are encoded afresh by each process that opens them
-TAIL = 4096  # slots that are scanned before they are sealed
+TAIL = 4096  # slots that are scanned before they are sealed, and amendments that may wait
 GROWTH = 4  # a collection this many times the size that it was learned at is learned again
 DEAD_SHARE = 0.25  # as is one with more of its slots dead
 DRIFT = 0.95  # or one whose queries fit the atoms less than this well, against when they were new
@@ -36,14 +38,14 @@ CHURN = 0.2  # the share of rows written or deleted that calls for a new calibra
 
 
 class Upkeep:
-    def __init__(self, replica: Replica, config: HEIConfig) -> None:
-        self._replica, self._database, self._config = replica, replica.database, config
+    def __init__(self, searchers: Searchers, config: HEIConfig) -> None:
+        self._searchers, self._shelf, self._config = searchers, searchers.shelf, config
         self._workers: dict[int, object] = {}  # by process, as a fork inherits no thread
         self._resume_at = 0  # the count of changes that a postponement lasts until
 
     def is_due(self, header: Header) -> bool:
-        due = self._outgrown(header) or self._unsealed(header) or self._churned(header)
-        return due and header.changes >= self._resume_at
+        tests = self._outgrown, self._unsealed, self._amended, self._churned
+        return any(due(header) for due in tests) and header.changes >= self._resume_at
 
     def postpone(self, header: Header) -> None:
         """After a failure, such as a full disk, spare the next writes the same wasted work."""
@@ -51,11 +53,11 @@ class Upkeep:
 
     def is_overdue(self, header: Header) -> bool:
         """Whether a writer must have stopped before it could index what it wrote."""
-        return header.slots - header.sealed > 4 * TAIL
+        return max(header.slots - header.sealed, header.learned * header.amended) > 4 * TAIL
 
     def empty_before(self, count: int) -> Header | None:
         """The header, if the collection is empty and so many rows will make a generation due."""
-        if count >= FIRST_GENERATION and not (header := self._replica.latest_header()).slots:
+        if count >= FIRST_GENERATION and not (header := self._shelf.header()).slots:
             return header
         return None
 
@@ -72,6 +74,9 @@ class Upkeep:
     def _unsealed(self, header: Header) -> bool:
         return bool(header.learned) and header.slots - header.sealed >= TAIL
 
+    def _amended(self, header: Header) -> bool:
+        return bool(header.learned) and header.amended >= TAIL
+
     def _churned(self, header: Header) -> bool:
         calibrates = self._config.stage1 == "sketch" and header.base >= generation.TRAIN_AT
         return calibrates and header.changes - header.calibrated_at > CHURN * header.live
@@ -83,146 +88,188 @@ class Upkeep:
             if self._workers.setdefault(os.getpid(), token) is token:
                 for due, take in (
                     (self._outgrown, partial(self.relearn, ready)),
+                    (self._amended, self.amend),
                     (self._unsealed, self.seal),
                     (self._churned, self.recalibrate),
                 ):
-                    if due(self._replica.latest_header()):
+                    if due(self._shelf.header()):
                         take()
         finally:
             if self._workers.get(os.getpid()) is token:
                 del self._workers[os.getpid()]
 
-    def _publish(self, start: Header, store: Callable[[Connection, Header], None]) -> bool:
+    def _publish(
+        self, start: Header, store: Callable[[Transaction, Header], Header | None]
+    ) -> bool:
         """Call `store` in a write transaction, unless the generation has changed meanwhile."""
 
-        def attempt(sql: Connection, header: Header) -> bool:
-            if header.generation == start.generation:
-                store(sql, header)
+        def attempt(tx: Transaction, header: Header) -> bool:
+            if header.generation == start.generation and (changed := store(tx, header)):
+                catalog.advance(tx, changed)
             return header.generation == start.generation
 
-        return self._replica.change(attempt)
+        return self._shelf.write(attempt)
 
     def relearn(self, ready: Built | None = None) -> bool:
         """Build a new generation from the records alone. Return whether it was published.
 
-        One that is `ready` serves if it has exactly those records.
+        One that is `ready` serves if nothing has been committed since.
         """
 
-        def gather(sql: Connection, header: Header) -> tuple[Header, Array, Array | None]:
+        def gather(tx: Transaction, header: Header) -> tuple[Header, Array, Array | None]:
             try:
-                queries = stored.read_queries(sql, header)
+                queries = learned.read_queries(tx, header)
             except DamagedIndexError:
                 queries = None
-            return header, rows.all_numbers(sql, header), queries
+            return header, rows.all_numbers(tx, header), queries
 
-        self._database.check_writable()
-        start, numbers, queries = self._replica.view(gather)
+        self._shelf.database.check_writable()
+        start, numbers, queries = self._shelf.read(gather)
         if start.dimension is None:
             return True
-        if ready and queries is None and np.array_equal(ready.numbers, numbers):
+        if ready and ready.sequence == start.sequence and queries is None:
             built = ready
         else:
-            built = building.from_file(self._database, start, numbers, queries)
-        hyperedges = built.snapshot.segments[0].postings
-        size, fitted = len(built.numbers), built.snapshot.calibration
+            built = building.from_file(self._shelf.database, start, numbers, queries)
+        snapshot, fitted = built.snapshot, built.snapshot.calibration
+        lists = Lists(snapshot.segments[0].postings, built.words, built.columns)
 
-        def store(sql: Connection, header: Header) -> None:
-            for table in ("generations", "codes", "postings", "words"):
-                blobs.delete(sql, table, header.id)
+        def store(tx: Transaction, header: Header) -> Header:
+            for table in ("generations", "codes", "postings", "words", "columns"):
+                blobs.delete(tx, table, header.id)
             if queries is None and header.calibration == start.calibration:
-                blobs.delete(sql, "queries", header.id)
-            stored.write_generation(sql, header, built.snapshot.generation, built.numbers)
-            stored.write_codes(sql, header, 0, built.snapshot.codes)
-            stored.write_postings(sql, header, "postings", (0, size), hyperedges)
-            stored.write_postings(sql, header, "words", (0, size), built.words)
-            rows.forget_deletions(sql, header, start.sequence)
+                blobs.delete(tx, "queries", header.id)
+            writing.forget_until(tx, header, start.sequence)
             header = header._replace(
                 live=len(numbers) + header.live - start.live,
                 generation=header.generation + 1,
                 learned=1,
-                base=size,
+                base=snapshot.size,
                 tail_row=start.next_row,
-                split=size,
-                sealed=size,
+                amended=max(0, header.amended - start.amended),
             )
-            self._store_calibration(sql, header, start, fitted, fitted.fit if fitted else 0.0)
+            learned.write_generation(tx, header, snapshot.generation, built.numbers)
+            segment.write_codes(tx, header, 0, snapshot.codes)
+            header = segment.publish(tx, header, Span(0, snapshot.size, start.sequence), lists)
+            return _calibrated(tx, header, start, fitted, fitted.fit if fitted else 0.0)
 
         published = self._publish(start, store)
-        self._replica.release()
+        self._searchers.latest = None
         return published
 
     def seal(self) -> None:
-        """Give the tail postings. It joins the second segment, or all become one."""
+        """Make a segment of the tail. It joins the second segment, or all become one."""
 
-        def gather(reader: Reader) -> tuple[Header, Snapshot, int, list[Postings]]:
-            state, sql = reader.state, reader.sql
-            header = state.header
-            if not state.from_file:
-                if header.learned:
-                    raise DamagedIndexError("The stored index is damaged.")
-                return header, state.snapshot, 0, []
+        def gather(searcher: Searcher) -> tuple[Version, Span, list[Lists]] | None:
+            version = _stored(searcher.version)
+            if not self._unsealed(version.header):
+                return None
+            snapshot, first = (
+                version.snapshot(),
+                version.segments[0].stop if version.segments else 0,
+            )
             # This bound evens out the costs of rewriting the second segment and the first.
-            whole = header.slots - header.split > isqrt(2 * header.slots * TAIL)
-            first = 0 if whole else header.split
-            merged = (slots for slots in header.segments if slots[0] >= first)
-            texts = [stored.read_postings(sql, header, "words", slots) for slots in merged]
-            return header, state.snapshot, first, [*texts, state.invert_words(sql, header.sealed)]
+            start = 0 if version.size - first > isqrt(2 * version.size * TAIL) else first
+            parts, revisions = [], [version.header.sequence]
+            for old, hyperedges in zip(version.segments, snapshot.segments, strict=True):
+                if old.start >= start:
+                    parts.append(
+                        Lists(hyperedges.postings, old.postings("words"), old.whole_columns())
+                    )
+                    revisions.append(old.revision or 0)
+            tail = segment.invert(version.pages(HEADINGS, version.sealed), version.header.salt)
+            parts.append(Lists(snapshot.invert_tail(), *tail))
+            return version, Span(start, version.size, min(revisions) or None), parts
 
-        start, snapshot, first, texts = self._replica.read(gather)
-        if not self._unsealed(start):
+        if not (gathered := self._searchers.read(gather)):
             return
-        merged = (segment.postings for segment in snapshot.segments if segment.start >= first)
-        hyperedges, text = postings.merge(*merged, snapshot.invert_tail()), postings.merge(*texts)
+        version, span, parts = gathered
+        lists, codes = (
+            Lists.merged(parts),
+            version.snapshot().codes.part(slice(version.sealed, None)),
+        )
 
-        def store(sql: Connection, header: Header) -> None:
-            if header.sealed == start.sealed:
-                slots, tail = (first, snapshot.size), snapshot.codes.part(slice(start.sealed, None))
-                stored.write_codes(sql, header, start.sealed, tail)
-                stored.write_postings(sql, header, "postings", slots, hyperedges)
-                stored.write_postings(sql, header, "words", slots, text)
-                catalog.advance(sql, header._replace(split=first or slots[1], sealed=slots[1]))
+        def store(tx: Transaction, header: Header) -> Header | None:
+            if catalog.spans(tx, header) != [old.span for old in version.segments]:
+                return None
+            segment.write_codes(tx, header, version.sealed, codes)
+            return segment.publish(tx, header, span, lists)
 
-        self._publish(start, store)
+        self._publish(version.header, store)
+
+    def amend(self) -> None:
+        """Bring the segments' filter columns up to date with the metadata. The rest is kept."""
+
+        def gather(searcher: Searcher) -> tuple[Version, dict[Span, Columns]]:
+            version, columns = _stored(searcher.version), {}
+            for old in version.segments:
+                if old.revision is None:
+                    parts, pages = [], version.pages(HEADINGS, old.start, old.stop)
+                else:
+                    slots = version.amended_since(old.revision, old.stop)
+                    slots = slots[slots >= old.start]
+                    parts, pages = (
+                        [old.whole_columns().without(slots)],
+                        version.pages_of(HEADINGS, slots),
+                    )
+                parts += (Columns.of(page, slots, version.header.salt) for slots, page in pages)
+                columns[old.span._replace(revision=version.header.sequence)] = Columns.merged(parts)
+            return version, columns
+
+        version, columns = self._searchers.read(gather)
+
+        def store(tx: Transaction, header: Header) -> Header | None:
+            if catalog.spans(tx, header) != [old.span for old in version.segments]:
+                return None
+            if columns:
+                segment.publish_columns(tx, header, columns)
+            return header._replace(amended=max(0, header.amended - version.header.amended))
+
+        self._publish(version.header, store)
 
     def recalibrate(self) -> None:
         """Measure again what each recall takes. If the atoms no longer suit the rows, relearn."""
 
-        def gather(reader: Reader) -> tuple[Header, Snapshot, Array, bool, float]:
-            header, snapshot = reader.state.header, reader.state.snapshot
-            if not reader.state.from_file:
+        def gather(searcher: Searcher) -> tuple[Header, Snapshot, Array, bool, float]:
+            version = searcher.version
+            header, snapshot = version.header, version.snapshot()
+            if not version.is_stored:
                 return header, snapshot, np.zeros(0), False, np.inf
-            queries = stored.read_queries(reader.sql, header)
+            queries = self._shelf.read(learned.read_queries)
             sampled = queries is None
             if queries is None:
                 live = snapshot.live_slots()
-                _, queries = reader.fetch(live[calibration.sample_queries(len(live))])
-            _, learned_fit = stored.read_calibration(reader.sql, header)
+                sample = version.fetch(live[calibration.sample_queries(len(live))])
+                queries = matrix_of([row.vector for row in sample], header.dimension)
+            _, learned_fit = self._shelf.read(learned.read_calibration)
             return header, snapshot, queries, sampled, learned_fit
 
-        start, snapshot, queries, sampled, learned_fit = self._replica.read(gather)
+        start, snapshot, queries, sampled, learned_fit = self._searchers.read(gather)
         fitted = snapshot.calibrated(queries, stored=sampled).calibration
         if (fitted.fit if fitted else 1.0) < DRIFT * learned_fit:
             self.relearn()
         else:
-            self._publish(
-                start,
-                lambda sql, now: self._store_calibration(sql, now, start, fitted, learned_fit),
-            )
+            self._publish(start, lambda tx, now: _calibrated(tx, now, start, fitted, learned_fit))
 
     def calibrate_on(self, queries: Array) -> None:
         """Keep the user's queries for this and every later calibration."""
 
-        def keep(sql: Connection, header: Header) -> Header:
-            stored.write_queries(sql, header, queries)
-            return catalog.advance(sql, header._replace(calibration=header.calibration + 1))
+        def keep(tx: Transaction, header: Header) -> Header:
+            learned.write_queries(tx, header, queries)
+            return catalog.advance(tx, header._replace(calibration=header.calibration + 1))
 
-        if self._replica.change(keep).learned:
+        if self._shelf.write(keep).learned:
             self.recalibrate()
 
-    def _store_calibration(
-        self, sql: Connection, header: Header, start: Header, fitted: Calibration | None, fit: float
-    ) -> None:
-        stored.write_calibration(sql, header, fitted, fit)
-        catalog.advance(
-            sql, header._replace(calibration=header.calibration + 1, calibrated_at=start.changes)
-        )
+
+def _stored(version: Version) -> Version:
+    if version.header.learned and not version.is_stored:
+        raise DamagedIndexError("The stored index is damaged.")
+    return version
+
+
+def _calibrated(
+    tx: Transaction, header: Header, start: Header, fitted: Calibration | None, fit: float
+) -> Header:
+    learned.write_calibration(tx, header, fitted, fit)
+    return header._replace(calibration=header.calibration + 1, calibrated_at=start.changes)

@@ -125,7 +125,7 @@ def as_matrix(vectors: ArrayLike, metric: str, dimension: int | None = None) -> 
     return matrix
 
 
-def as_query(vector: ArrayLike, metric: str, dimension: int | None) -> Array:
+def as_query(vector: ArrayLike, metric: str, dimension: int | None = None) -> Array:
     """Check one query vector."""
     query = as_floats(vector, "The query")
     if query.ndim != 1:

@@ -1,20 +1,16 @@
-"""The `entries` table: the frameworks' bookkeeping, kept with the collection that it describes."""
+"""Keys and values kept with a collection, for the frameworks' bookkeeping."""
 
 from collections.abc import Iterable, Sequence
-from itertools import islice
+from math import inf
 from operator import methodcaller
-from sqlite3 import Connection
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from hei_store.model.checks import MAX_RECORD_CHARACTERS, checked_text, names
-from hei_store.model.errors import NotFoundError
-from hei_store.storage import catalog
-from hei_store.storage.database import Database
-from hei_store.storage.lists import for_each_of
 
-KEPT = "kept vectors"  # the namespace of those that a failed write had paid for
-_WHERE = "WHERE collection = ? AND namespace = ?"
-_SELECT = f"SELECT key, value, label, stamp FROM entries {_WHERE}"
+if TYPE_CHECKING:
+    from hei_store.backend import Backend
+
+KEPT = "kept vectors"  # the namespace of the vectors that a failed write had paid for
 
 
 class Entry(NamedTuple):
@@ -24,18 +20,22 @@ class Entry(NamedTuple):
     stamp: float = 0.0  # a time
 
 
-def namespaces(sql: Connection, header: catalog.Header) -> list[str]:
-    """All but `KEPT`, which is no part of what the collection holds."""
-    statement = "SELECT DISTINCT namespace FROM entries WHERE collection = ? ORDER BY namespace"
-    return [name for (name,) in sql.execute(statement, (header.id,)) if name != KEPT]
+class Wanted(NamedTuple):
+    """Which entries to read: those with these `keys`, or else as `Entries.find` describes."""
+
+    keys: list[str] | None = None
+    labels: list[str] | None = None
+    after: float = -inf
+    before: float = inf
+    limit: int | None = None
 
 
 class Entries:
     """A small key-value table. It is emptied when its collection is cleared or dropped."""
 
-    def __init__(self, collection: Any, database: Database, number: int, namespace: str) -> None:
-        self._collection, self._namespace = collection, checked_text("The namespace", namespace)
-        self._database, self._key = database, (number, self._namespace)
+    def __init__(self, collection: object, backend: Backend, namespace: str) -> None:
+        self._collection, self._backend = collection, backend
+        self._namespace = checked_text("The namespace", namespace)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy is the same table of a copy of the collection."""
@@ -43,54 +43,28 @@ class Entries:
 
     def put(self, entries: Iterable[Entry]) -> None:
         """Add or replace entries, all or none."""
-        rows = [
-            (
-                *self._key,
-                checked_text("A key", key),
-                None if label is None else checked_text("A label", label),
-                stamp,
-                checked_text("A value", value, 8 * MAX_RECORD_CHARACTERS),
-            )
-            for key, value, label, stamp in entries
-        ]
-        statement = "INSERT OR REPLACE INTO entries VALUES (?, ?, ?, ?, ?, ?)"
-
-        def write(sql: Connection) -> None:
-            if catalog.sequence_of(sql, self._key[0]) is None:
-                raise NotFoundError(f"The collection was dropped from {self._database.label}.")
-            sql.executemany(statement, rows)
-
-        self._database.write(write)
+        entries = list(entries)
+        for key, value, label, _ in entries:
+            checked_text("A key", key)
+            checked_text("A label", "" if label is None else label)
+            checked_text("A value", value, 8 * MAX_RECORD_CHARACTERS)
+        self._backend.change_entries(self._namespace, entries, [])
 
     def get(self, keys: Sequence[str]) -> dict[str, Entry]:
-        statement, keys = f"{_SELECT} AND key IN ({{}})", names("keys", keys)
-        rows = self._database.read(lambda sql: for_each_of(sql, statement, self._key, keys))
-        return {row[0]: Entry(*row) for row in rows}
+        found = self._backend.entries(self._namespace, Wanted(names("keys", keys)))
+        return {entry.key: entry for entry in found}
 
     def find(
         self,
         labels: Sequence[str] | None = None,
-        after: float = float("-inf"),
-        before: float = float("inf"),
+        after: float = -inf,
+        before: float = inf,
         limit: int | None = None,
     ) -> list[Entry]:
         """The entries stamped strictly between two times, with any of `labels` if given."""
-        statement, fixed = f"{_SELECT} AND stamp > ? AND stamp < ?", (*self._key, after, before)
-
-        def select(sql: Connection) -> list[Any]:
-            if labels is None:
-                return list(islice(sql.execute(statement, fixed), limit))
-            distinct = list(dict.fromkeys(names("labels", labels)))
-            return for_each_of(sql, f"{statement} AND label IN ({{}})", fixed, distinct)[:limit]
-
-        return [Entry(*row) for row in self._database.read(select)]
+        distinct = None if labels is None else list(dict.fromkeys(names("labels", labels)))
+        return self._backend.entries(self._namespace, Wanted(None, distinct, after, before, limit))
 
     def delete(self, keys: Sequence[str]) -> int:
         """Return how many of the keys there were."""
-
-        def remove(sql: Connection) -> int:
-            statement, before = f"DELETE FROM entries {_WHERE} AND key IN ({{}})", sql.total_changes
-            for_each_of(sql, statement, self._key, names("keys", keys))
-            return sql.total_changes - before
-
-        return self._database.write(remove)
+        return self._backend.change_entries(self._namespace, [], names("keys", keys))

@@ -27,7 +27,9 @@ class Attribute(Enum):
 
     ID = "$id"
     SOURCE = "$source"
-    TEXT = "$text"  # not in the dict syntax; a sync finds stored passages by it
+    # These two are not in the dict syntax.
+    TEXT = "$text"  # by which a sync finds stored passages
+    OWNER = "$owner"  # the first that a row lists, by which two owners' documents are told apart
 
 
 type Field = tuple[str, ...] | Attribute  # a path into the metadata, or an attribute

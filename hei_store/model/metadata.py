@@ -1,7 +1,7 @@
 """Metadata as JSON, with tags for the types that JSON lacks, so that values keep their types."""
 
 import json
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from datetime import date, datetime, time, timedelta
 from decimal import Decimal
 from typing import Any
@@ -117,7 +117,7 @@ def dumps(metadata: Mapping[str, Any] | None) -> str:
     return _encode(as_json(metadata))
 
 
-def loads_all(texts: list[str]) -> list[dict[str, Any]]:
+def loads_all(texts: Sequence[str]) -> list[dict[str, Any]]:
     """`loads` for many records, in one call of the parser."""
     parsed: list[Any] = loads(f'{{"all":[{",".join(texts)}]}}')["all"]
     sound = len(parsed) == len(texts) and {dict}.issuperset(map(type, parsed))

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from math import isnan
 from numbers import Real
-from typing import Literal, TypedDict, get_args
+from typing import Any, Literal, TypedDict, get_args
 
 from numpy.typing import ArrayLike
 
@@ -51,94 +51,93 @@ class Options(TypedDict, total=False):
 
 @dataclass(slots=True)
 class Request:
-    """A search's arguments and `Options`. A malformed one is an `InputError`."""
+    """A search's checked arguments and `Options`."""
 
     vector: Array | None
     k: int
     filter: Filter | None
     recall: float
+    pool: int  # how many ranked rows the last steps choose `k` from
+    depth: int  # how many rows each ranking gives
     text: str | None = None
-    mode: Mode | None = None
+    mode: Mode = "dense"
     fusion: Fusion = "weighted"
     alpha: float = 0.5
     mmr: float | None = None
     min_score: float | None = None
-    group_by: str | Field | None = None
+    group_by: Field | None = None
     window: int = 0
     rerank: Reranker | None = None
     fetch_k: int | None = None
 
-    def __post_init__(self) -> None:
-        self.k, self.window = whole_number("k", self.k), whole_number("window", self.window, 0)
-        if self.fetch_k is not None:
-            self.fetch_k = max(self.k, whole_number("fetch_k", self.fetch_k))
-        if self.text is not None and not isinstance(self.text, str):
-            raise InputError(f"text must be a string, not {type(self.text).__name__}.")
-        if self.mode is None:
-            self.mode = (
-                "dense" if self.text is None else "keyword" if self.vector is None else "hybrid"
-            )
-        one_of("mode", self.mode, _MODES)
-        one_of("fusion", self.fusion, _FUSIONS)
-        if self.vector is None and self.mode != "keyword":
-            raise InputError(f"A {self.mode} search needs a query vector.")
-        if self.text is None and self.mode in ("keyword", "hybrid"):
-            raise InputError(f"A {self.mode} search needs the question, as text=.")
-        if self.text is None and self.rerank is not None:
-            raise InputError("A reranked search needs the question, as text=.")
-        if self.group_by is not None:
-            _check_group_by(self.group_by)
-        if self.rerank is not None and not callable(self.rerank):
-            raise InputError("rerank must be a function of a question and a list of passages.")
-        _check_share("alpha", self.alpha)
-        if self.mmr is not None:
-            _check_share("mmr", self.mmr)
-        if self.min_score is not None and not (
-            _is_real(self.min_score) and not isnan(self.min_score)
-        ):
-            raise InputError(f"min_score must be a number, not {self.min_score!r}.")
 
-    @property
-    def pool(self) -> int:
-        """How many ranked rows the last steps choose `k` from."""
-        if self.mmr is None and self.rerank is None:
-            return self.k
-        return self.fetch_k or max(20, 4 * self.k)
-
-    @property
-    def depth(self) -> int:
-        """How many rows each ranking gives."""
-        if self.mode != "hybrid":
-            return self.pool
-        return self.fetch_k or max(_FUSION_DEPTH, self.pool)
-
-    @property
-    def grouped_by(self) -> Field | None:
-        if self.group_by is None:
-            return Attribute.SOURCE if self.mode == "maxsim" else None
-        return field_of(self.group_by)
+def with_options(
+    vector: ArrayLike | None,
+    k: int,
+    tree: Filter | None,
+    recall: float,
+    metric: Metric,
+    /,
+    **options: Any,
+) -> Request:
+    """The request for a search that gave any `Options`. A malformed one is an `InputError`."""
+    for name in options.keys() - Options.__annotations__.keys():
+        raise InputError(
+            f"Unknown search option {name!r}. Use {', '.join(Options.__annotations__)}."
+        )
+    request = Request(None, k, tree, recall, k, k, **options)
+    if options.get("mode") is None:
+        has_text = request.text is not None
+        request.mode = "dense" if not has_text else "keyword" if vector is None else "hybrid"
+    if vector is not None:
+        request.vector = (_as_queries if request.mode == "maxsim" else as_query)(vector, metric)
+    _check(request)
+    request.window = whole_number("window", request.window, 0)
+    if request.group_by is not None:
+        request.group_by = _group_field(request.group_by)
+    elif request.mode == "maxsim":
+        request.group_by = Attribute.SOURCE
+    if request.fetch_k is not None:
+        request.fetch_k = max(k, whole_number("fetch_k", request.fetch_k))
+    if request.mmr is not None or request.rerank is not None:
+        request.pool = request.depth = request.fetch_k or max(20, 4 * k)
+    if request.mode == "hybrid":
+        request.depth = request.fetch_k or max(_FUSION_DEPTH, request.pool)
+    return request
 
 
-def checked_query(vector: ArrayLike | None, metric: Metric, options: Options) -> Array | None:
-    """One vector, or for MaxSim a matrix of them."""
-    if vector is None or options.get("mode") != "maxsim":
-        return None if vector is None else as_query(vector, metric, None)
-    queries = as_floats(vector, "The query")
+def _check(request: Request) -> None:
+    text, mode, least = request.text, request.mode, request.min_score
+    if text is not None and not isinstance(text, str):
+        raise InputError(f"text must be a string, not {type(text).__name__}.")
+    one_of("mode", mode, _MODES)
+    one_of("fusion", request.fusion, _FUSIONS)
+    if request.vector is None and mode != "keyword":
+        raise InputError(f"A {mode} search needs a query vector.")
+    if text is None and mode in ("keyword", "hybrid"):
+        raise InputError(f"A {mode} search needs the question, as text=.")
+    if text is None and request.rerank is not None:
+        raise InputError("A reranked search needs the question, as text=.")
+    if request.rerank is not None and not callable(request.rerank):
+        raise InputError("rerank must be a function of a question and a list of passages.")
+    _check_share("alpha", request.alpha)
+    if request.mmr is not None:
+        _check_share("mmr", request.mmr)
+    if least is not None and not (_is_real(least) and not isnan(least)):
+        raise InputError(f"min_score must be a number, not {least!r}.")
+
+
+def _as_queries(vectors: ArrayLike, metric: Metric) -> Array:
+    queries = as_floats(vectors, "The query")
     if not queries.size:
         raise InputError("A maxsim search needs at least one query vector.")
     return as_matrix(queries[None] if queries.ndim == 1 else queries, metric)
 
 
-def check_names(options: Options) -> None:
-    for name in options.keys() - Options.__annotations__.keys():
-        raise InputError(
-            f"Unknown search option {name!r}. Use {', '.join(Options.__annotations__)}."
-        )
-
-
-def _check_group_by(key: str | Field) -> None:
-    if isinstance(field_of(key), tuple) and isinstance(key, str) and key.startswith("$"):
+def _group_field(key: str | Field) -> Field:
+    if isinstance(field := field_of(key), tuple) and isinstance(key, str) and key.startswith("$"):
         raise InputError(f'Cannot group by {key!r}. Use a metadata key, or "$source".')
+    return field
 
 
 def _is_real(value: object) -> bool:

@@ -1,1 +1,1 @@
-"""What a search does with ranked rows, written once for both frameworks."""
+"""What a search does with ranked rows, whether they come from one file or from shards."""

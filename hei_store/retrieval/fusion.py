@@ -2,8 +2,8 @@
 
 from collections.abc import Hashable
 
-from hei_store.index.reader import Found
 from hei_store.model.request import Request
+from hei_store.retrieval.ranking import Found
 
 # Less than the customary 60, which lets agreement far down both rankings bury the top of either.
 _RANK_OFFSET = 10

@@ -1,60 +1,28 @@
-"""One search from end to end: filter, rank, group, fuse, rerank, threshold, diversify, widen.
-
-Every step sees only the rows that the filter allows.
-"""
-
-from typing import NamedTuple
+"""The last steps of a search: fuse, rerank, cut at a score, and diversify."""
 
 import numpy as np
 
-from hei_store.core.bm25 import Statistics
 from hei_store.core.vectors import unit
-from hei_store.index.reader import Found, Reader, hits_of
 from hei_store.model.checks import Array
 from hei_store.model.errors import InputError
 from hei_store.model.plain import mended
-from hei_store.model.records import Hit, Record
+from hei_store.model.records import Hit
 from hei_store.model.request import Request, Reranker
 from hei_store.retrieval import fusion, mmr
-from hei_store.retrieval.ranking import Rankings, rank
+from hei_store.retrieval.ranking import Found, Rankings, hits_of
 
 
-class Ranked(NamedTuple):
-    """All that the last steps need, so that they can run once the transaction is over."""
-
-    rankings: Rankings
-    windows: dict[str, tuple[Record, ...]]  # by id, from the same commit as the rankings
-
-
-def retrieve(reader: Reader, request: Request) -> list[Hit]:
-    """`ranked` and `finish` in one transaction, which lets it widen only the final hits."""
-    allowed = reader.allowed(request.filter)
-    chosen = choose(request, rank(reader, request, allowed))
-    hits = hits_of(chosen)
-    if request.window:
-        for hit, found in zip(hits, chosen, strict=True):
-            hit.window = reader.window(found, request.window, allowed)
-    return hits
-
-
-def ranked(reader: Reader, request: Request, known: Statistics | None = None) -> Ranked:
-    allowed, reach = reader.allowed(request.filter), request.window
-    rankings = rank(reader, request, allowed, known)
-    widened = {found.row[1]: found for side in rankings for found in side} if reach else {}
-    return Ranked(rankings, {key: reader.window(f, reach, allowed) for key, f in widened.items()})
-
-
-def finish(request: Request, candidates: Ranked) -> list[Hit]:
-    hits = hits_of(choose(request, candidates.rankings))
+def finish(request: Request, rankings: Rankings) -> list[Hit]:
+    hits = hits_of(choose(request, rankings))
     for hit in hits:
-        hit.window = candidates.windows.get(hit.id, ())
+        hit.window = rankings.windows.get(hit.id, ())
     return hits
 
 
 def choose(request: Request, rankings: Rankings) -> list[Found]:
-    """The final `k`, in order. This reads no index, so the rankings may come from many shards."""
+    """The final `k`, in order."""
     if request.mode == "hybrid":
-        ranking = fusion.fuse(request, *rankings)
+        ranking = fusion.fuse(request, rankings.dense, rankings.keyword)
     else:
         ranking = rankings.dense or rankings.keyword
     if request.rerank is not None and ranking:

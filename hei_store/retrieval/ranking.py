@@ -1,16 +1,28 @@
-"""The part of a search that reads an index. Its result is plain data, so shards' results merge."""
+"""Ranked rows. They are plain data, so the rankings of several shards can be merged."""
 
-from collections.abc import Sequence
-from functools import partial
+from collections.abc import Hashable, Iterable, Sequence
 from itertools import chain
 from typing import NamedTuple
 
-from hei_store.core.bm25 import Statistics
-from hei_store.core.snapshot import Allowed
-from hei_store.index.reader import Found, Reader
-from hei_store.model.request import Request
-from hei_store.retrieval import grouping, late_interaction
-from hei_store.retrieval.grouping import Ranker
+from hei_store.model import metadata, owners
+from hei_store.model.checks import Array
+from hei_store.model.filters import MISSING, Attribute, Field, canonical, value_at
+from hei_store.model.records import Hit, Record
+from hei_store.model.rows import Row, decoded
+
+
+class Found(NamedTuple):
+    """A ranked row, not yet decoded."""
+
+    score: float
+    row: Row
+    vector: Array
+    group: Hashable = None  # in a search by groups, the value that its group shares, if any
+
+    @property
+    def identity(self) -> Hashable:
+        """Equal for the rows that a search may return only one of."""
+        return self.row.id if self.group is None else (self.group,)
 
 
 class Rankings(NamedTuple):
@@ -18,38 +30,43 @@ class Rankings(NamedTuple):
 
     dense: list[Found]  # by vector, or by MaxSim
     keyword: list[Found]
+    windows: dict[str, tuple[Record, ...]]  # by id, if they were read with the rankings
 
-
-def rank(
-    reader: Reader, request: Request, allowed: Allowed, known: Statistics | None = None
-) -> Rankings:
-    """Rank the allowed rows. For shards' keyword scores to compare, give all their statistics."""
-    depth, field, vector = min(request.depth, allowed.size), request.grouped_by, request.vector
-    if not depth:
-        return Rankings([], [])
-    groups = None if field is None else reader.groups(field)
-
-    def top(ranker: Ranker) -> list[Found]:
-        if groups is None:
-            return ranker(depth, allowed)
-        return grouping.best_of_each(ranker, groups, depth, allowed)
-
-    dense, keyword, mode = [], [], request.mode
-    if mode == "maxsim":
-        assert vector is not None and groups is not None
-        dense = late_interaction.best_documents(
-            reader, vector, groups, depth, request.recall, allowed
+    @classmethod
+    def merged(cls, parts: Sequence[Rankings], depth: int) -> Rankings:
+        """What one collection of all the parts' rows would give, if no document is split."""
+        dense, keyword, windows = zip(*parts, strict=True)
+        joined = dict(chain.from_iterable(part.items() for part in windows))
+        return cls(
+            best_distinct(chain(*dense), depth), best_distinct(chain(*keyword), depth), joined
         )
-    if mode == "dense" or (mode == "hybrid" and request.alpha > 0):
-        assert vector is not None
-        dense = top(lambda k, among: reader.dense(vector, k, request.recall, among))
-    if mode == "keyword" or (mode == "hybrid" and request.alpha < 1):
-        assert request.text is not None
-        keyword = top(partial(reader.best_scored, reader.keyword_scores(request.text, known)))
-    return Rankings(dense, keyword)
 
 
-def merge(parts: Sequence[Rankings], request: Request) -> Rankings:
-    """What one collection of all the parts' rows would give. MaxSim needs documents kept whole."""
-    sides = (part.dense for part in parts), (part.keyword for part in parts)
-    return Rankings(*(grouping.best_distinct(chain(*side), request.depth) for side in sides))
+def best_distinct(found: Iterable[Found], k: int) -> list[Found]:
+    """The `k` best, with no row or group twice. Ties keep their order."""
+    best: dict[Hashable, Found] = {}
+    for item in sorted(found, key=lambda item: -item.score):
+        best.setdefault(item.identity, item)
+    return list(best.values())[:k]
+
+
+def with_groups(ranking: list[Found], field: Field) -> list[Found]:
+    """A row without a value is a group of its own. By source, a group is an owner and a source."""
+    rows = [found.row for found in ranking]
+    groups: Iterable[Hashable]
+    if field is Attribute.SOURCE:
+        groups = (None if r.source is None else (owners.first(r.owner), r.source) for r in rows)
+    elif isinstance(field, tuple):
+        metadatas = metadata.loads_all([row.metadata for row in rows])
+        values = (canonical(value_at(values, field)) for values in metadatas)
+        groups = (value if value is not MISSING and value == value else None for value in values)
+    else:
+        groups = (getattr(row, field.value[1:]) for row in rows)
+    return [Found(*found[:-1], group) for found, group in zip(ranking, groups, strict=True)]
+
+
+def hits_of(ranking: list[Found]) -> list[Hit]:
+    hits = decoded(Hit, [found.row for found in ranking], [found.vector for found in ranking])
+    for hit, found in zip(hits, ranking, strict=True):
+        hit.score = found.score
+    return hits

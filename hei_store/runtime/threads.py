@@ -25,9 +25,12 @@ def _allowed() -> int:
     return allowed if threading.main_thread().is_alive() else 1
 
 
-def in_chunks[T](
-    count: int, size: int, work: Callable[[slice], T], serial: bool = False
-) -> list[T]:
+def stop_if_abandoned() -> None:
+    if _thread.abandoned.is_set():
+        raise CancelledError
+
+
+def in_chunks[T](count: int, size: int, work: Callable[[slice], T]) -> list[T]:
     """Call `work` on each `size` of `count` items. A helper stops here if it is abandoned."""
     chunks = [slice(start, min(start + size, count)) for start in range(0, count, size)]
     abandoned = _thread.abandoned
@@ -37,7 +40,7 @@ def in_chunks[T](
             raise CancelledError
         return work(chunk)
 
-    if serial or len(chunks) <= 1 or _allowed() == 1:
+    if len(chunks) <= 1 or _allowed() == 1:
         return list(map(attempt, chunks))
     with ThreadPoolExecutor(_allowed()) as pool:
         return list(pool.map(attempt, chunks))

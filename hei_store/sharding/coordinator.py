@@ -4,19 +4,18 @@ It keeps nothing that the files do not, so Ray may restart it anywhere. Reads go
 """
 
 import secrets
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
-from hei_store.model.batches import Batch
-from hei_store.model.checks import Array
+from hei_store.model.changes import Update, Write
 from hei_store.model.config import HEIConfig
 from hei_store.model.errors import InputError, MismatchError, NotFoundError, StorageError
+from hei_store.model.info import Terms
 from hei_store.sharding import calls
 from hei_store.sharding.layout import Folder, Layout, home_of
-from hei_store.sharding.part import Part
+from hei_store.sharding.shard_file import ShardFile
 from hei_store.sharding.shards import Shards, stop_shards
-from hei_store.storage.catalog import Header
 
 SUFFIX = "/coordinator"  # after the folder, in the actor's name
 
@@ -80,7 +79,7 @@ class Coordinator:
     def _all[T](self, shards: Shards, work: Callable[..., T], *arguments: Any) -> list[T]:
         return shards.write(self._term, work, [arguments] * len(shards))
 
-    def open(self, count: int | None, config: HEIConfig | None) -> tuple[Shards, Header]:
+    def open(self, count: int | None, config: HEIConfig | None) -> tuple[Shards, HEIConfig, Terms]:
         """Given a `count` and a `config`, create the collection if there is none."""
         try:
             shards = self.shards()
@@ -98,7 +97,10 @@ class Coordinator:
                 f"{self._folder} has {len(shards)} shards, not {count}."
                 f" Leave shards out, or open it and call reshard({count})."
             )
-        return shards, self._all(shards, Part.header)[0]
+        return shards, *self._described(shards)
+
+    def _described(self, shards: Shards) -> tuple[HEIConfig, Terms]:
+        return self._all(shards, ShardFile.info)[0].config, self._all(shards, ShardFile.terms)[0]
 
     def read(self, call: bytes, first_only: bool) -> tuple[Shards, list[Any]]:
         """For a client whose own read failed. No write can disturb this one."""
@@ -114,29 +116,22 @@ class Coordinator:
         shards = self.shards()
         return shards.write(self._term, work, [arguments])[0]
 
-    def pin(self, dimension: int, model: str | None) -> Header:
+    def settle(self, dimension: int, model: str | None) -> Terms:
         """The first shard decides between rival first writers. Empty shards are bound too."""
-        header = self.on_first(Part.pin, dimension, model)
-        self.on_all(Part.pin, header.dimension, header.model)
-        return header
+        terms = self.on_first(ShardFile.settle, dimension, model)
+        self.on_all(ShardFile.settle, terms.dimension, terms.model)
+        return terms
 
-    def write(
-        self, batch: Batch, matrix: Array, replacing: Sequence[str], owner: str | None
-    ) -> None:
+    def write(self, change: Write) -> None:
         """A row that changes shards is noted as leaving, written, and only then deleted."""
         shards = self.shards()
-        shares = list(_shares(batch, matrix, len(shards)))
-        ids = set(batch.ids)
-        foreign = [(list(ids.difference(share.ids)),) for share, _ in shares]
-        moving = any(shards.write(self._term, Part.note_leaving, foreign))
+        shares = _shares(change, len(shards))
+        ids = set(change.batch.ids)
+        foreign = [(list(ids.difference(share.batch.ids)),) for share in shares]
+        moving = any(shards.write(self._term, ShardFile.note_leaving, foreign))
         if moving:
             self._begin(shards)
-        homes = {source: home_of("", source, len(shards)) for source in replacing}
-        each = (
-            (*share, [source for source, home in homes.items() if home == index], owner)
-            for index, share in enumerate(shares)
-        )
-        shards.write(self._term, Part.store, each)
+        shards.write(self._term, ShardFile.store, zip(shares))
         if moving:
             self._finish_moves(shards)
             shards.settle(self._term)
@@ -144,26 +139,21 @@ class Coordinator:
 
     def _finish_moves(self, shards: Shards) -> None:
         """Leave one copy of each moving row: the new one if it was written, or else the old."""
-        leaving = self._all(shards, Part.leaving)
+        leaving = self._all(shards, ShardFile.leaving)
         if moving := {key for keys in leaving for key in keys}:
             elsewhere = [(list(moving.difference(keys)),) for keys in leaving]
-            held = shards.write(self._term, Part.holding, elsewhere)
-            self._all(shards, Part.release, {key for keys in held for key in keys})
+            held = shards.write(self._term, ShardFile.holding, elsewhere)
+            self._all(shards, ShardFile.release, {key for keys in held for key in keys})
 
-    def update_metadata(self, changes: list[tuple[str, dict[str, Any]]], merge: bool) -> None:
-        ids = [key for key, _ in changes]
-        held = [set(keys) for keys in self.on_all(Part.holding, ids)]
-        known = set().union(*held)
-        for key in ids:
-            if key not in known:
-                raise NotFoundError(f"There is no record {key!r} to update.")
-        each = (([change for change in changes if change[0] in keys], merge) for keys in held)
-        self.shards().write(self._term, Part.update, each)
+    def update(self, change: Update) -> None:
+        held = self.on_all(ShardFile.try_update, change)
+        change.check_all_among(set().union(*held))
+        self.shards().write(self._term, ShardFile.update, zip(map(change.among, held)))
 
     def clear(self) -> None:
         """Bookkeeping goes first, as it must not list records that a failure has left deleted."""
-        self.on_first(Part.clear)
-        self.on_all(Part.clear)
+        self.on_first(ShardFile.clear)
+        self.on_all(ShardFile.clear)
 
     # Whole layouts
 
@@ -178,22 +168,21 @@ class Coordinator:
         if count == len(old):
             return
         self._found = None  # so that whatever happens, the next call sweeps up
-        folder, header = Folder(self._folder), old.write(self._term, Part.header, [()])[0]
-        new = self._created(folder, old.layout.successor(count), header.parsed_config())
-        self._all(new, Part.pin, header.dimension, header.model)
+        folder, (config, terms) = Folder(self._folder), self._described(old)
+        new = self._created(folder, old.layout.successor(count), config)
+        self._all(new, ShardFile.settle, terms.dimension, terms.model)
         starts = [(0,)] * len(old)
         while True:
-            pages = old.write(self._term, Part.page, starts)
+            pages = old.write(self._term, ShardFile.page, starts)
             if not any(batch for batch, _, _ in pages):
                 break
             for batch, matrix, _ in pages:
-                shares = _shares(batch, matrix, count)
-                new.write(self._term, Part.store, ((*share, (), None) for share in shares))
+                new.write(self._term, ShardFile.store, zip(_shares(Write(batch, matrix), count)))
             starts = [(start,) for _, _, start in pages]
-        (belongings,) = old.write(self._term, Part.belongings, [()])
+        (belongings,) = old.write(self._term, ShardFile.belongings, [()])
         others = [(belongings._replace(entries={}),)] * (count - 1)
-        new.write(self._term, Part.inherit, [(belongings,), *others])
-        new.maintain(Part.tend)
+        new.write(self._term, ShardFile.inherit, [(belongings,), *others])
+        new.maintain(ShardFile.tend)
         self._begin(old)
         # Beside the old shards first: then no one can find all of those and not the marker.
         folder.mark(new.layout, old.nodes)
@@ -204,7 +193,7 @@ class Coordinator:
         if target.names:
             raise InputError(f"{path} already holds shards. Back up to a new path.")
         try:
-            self._all(shards, Part.back_up_into, path)
+            self._all(shards, ShardFile.back_up_into, path)
             target.mark(shards.layout, shards.nodes)
         except StorageError:
             Folder(path).sweep(Layout.first())
@@ -224,9 +213,14 @@ class Coordinator:
         self._stopped = True
 
 
-def _shares(batch: Batch, matrix: Array, count: int) -> Iterator[tuple[Batch, Array]]:
-    """Each shard's rows, in the batch's order."""
+def _shares(change: Write, count: int) -> list[Write]:
+    """Each shard's rows, in the batch's order, and its sources to replace."""
+    batch, matrix, replacing, owner, _ = change
     chosen: list[list[int]] = [[] for _ in range(count)]
     for row, (key, source) in enumerate(zip(batch.ids, batch.sources, strict=True)):
         chosen[home_of(key, source, count)].append(row)
-    return ((batch.part(rows), matrix[rows]) for rows in chosen)
+    homes = {source: home_of("", source, count) for source in replacing}
+    return [
+        Write(batch.part(rows), matrix[rows], [s for s in homes if homes[s] == shard], owner)
+        for shard, rows in enumerate(chosen)
+    ]

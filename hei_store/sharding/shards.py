@@ -17,7 +17,7 @@ from hei_store.model.errors import NotFoundError, StorageError
 from hei_store.sharding import calls
 from hei_store.sharding.calls import Actor
 from hei_store.sharding.layout import Layout
-from hei_store.sharding.part import Part
+from hei_store.sharding.shard_file import ShardFile
 
 _THREADS = 8  # few, as each keeps its own scratch memory for searching
 
@@ -33,20 +33,20 @@ class _Shard:
 
     def __init__(self, path: str) -> None:
         self._path, self._state = path, _State()
-        self._part: Part | None = None
+        self._file: ShardFile | None = None
         self._writing = threading.Lock()
 
     def begin(self, term: str, config: HEIConfig | None) -> None:
         with self._writing:
             self._state = _State(term)
-            if self._part is not None:
+            if self._file is not None:
                 try:
-                    self._part.header()
+                    self._file.terms()
                     return
                 except StorageError, NotFoundError:  # the file may have been restored
-                    self._part.close()
+                    self._file.close()
             try:
-                self._part = Part(self._path, config)
+                self._file = ShardFile(self._path, config)
             except NotFoundError as error:
                 raise StorageError(f"A shard is missing. {error} Restore the file.") from error
 
@@ -57,27 +57,27 @@ class _Shard:
 
     def write(self, term: str, call: bytes) -> bytes:
         with self._writing:
-            self._check(self._state.term == term and self._part is not None)
-            assert self._part is not None
-            with self._part.deferring():
-                return calls.run_packed(call, self._part)
+            self._check(self._state.term == term and self._file is not None)
+            assert self._file is not None
+            with self._file.deferring():
+                return calls.run_packed(call, self._file)
 
     def read(self, call: bytes) -> tuple[str | None, bytes]:
         state = self._state
         self._check(state.settled)
-        reply = calls.run_packed(call, self._part)
+        reply = calls.run_packed(call, self._file)
         self._check(self._state is state)
         return state.term, reply
 
     def maintain(self, call: bytes) -> bytes:
-        self._check(self._part is not None)
-        return calls.run_packed(call, self._part)
+        self._check(self._file is not None)
+        return calls.run_packed(call, self._file)
 
     def close(self) -> None:
         with self._writing:
             self._state = _State()
-            if self._part is not None:
-                self._part.close()
+            if self._file is not None:
+                self._file.close()
 
     def _check(self, current: bool) -> None:
         if not current:
@@ -112,7 +112,7 @@ class Shards:
         self._results(actor.settle.remote(term) for actor in self.actors)
 
     def write[T](self, term: str, work: Callable[..., T], each: Iterable[Sequence[Any]]) -> list[T]:
-        """Call a method of `Part` with each shard's own arguments. Shards past the last rest."""
+        """Call a method of `ShardFile` on as many shards as there are lists of arguments."""
         packed = [calls.packed(work, *arguments) for arguments in each]
         pairs = zip(self.actors, packed, strict=False)
         return calls.unpacked(self._results(a.write.remote(term, call) for a, call in pairs))

@@ -3,17 +3,18 @@
 import zlib
 from collections.abc import Mapping
 from sqlite3 import Connection, DatabaseError
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import DTypeLike
 
 from hei_store.core.arrays import Array, aligned
 from hei_store.model.errors import DamagedIndexError
-from hei_store.storage.database import is_corruption
+from hei_store.storage.database import Database, is_corruption
 
-Table = Literal["generations", "codes", "postings", "words", "calibrations", "queries"]
+Table = Literal["generations", "codes", "postings", "words", "columns", "calibrations", "queries"]
 _PIECE = 2**20  # bytes; small, so that loading needs little memory beyond the arrays themselves
+_SMALL_PIECE = 2**15  # for filter columns, which are read only in part
 
 
 class Place(NamedTuple):
@@ -35,10 +36,11 @@ def _checksum(place: Place, name: str, at: int, size: int, data: bytes | memoryv
 
 
 def write(sql: Connection, place: Place, arrays: Mapping[str, Array]) -> None:
+    step = _SMALL_PIECE if place.table == "columns" else _PIECE
     for name, array in arrays.items():
         data = np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
         size = len(data)
-        pieces = ((at, data[at : at + _PIECE]) for at in range(0, size or 1, _PIECE))
+        pieces = ((at, data[at : at + step]) for at in range(0, size or 1, step))
         sql.executemany(
             f"INSERT INTO {place.table} VALUES (?, ?, ?, ?, ?, ?, ?, ?)",
             (
@@ -48,47 +50,74 @@ def write(sql: Connection, place: Place, arrays: Mapping[str, Array]) -> None:
         )
 
 
-def _pieces(sql: Connection, place: Place, name: str, out: Array | None) -> Array:
+def _joined(
+    sql: Connection, place: Place, name: str, out: Array | None, first: int = 0, stop: int = 2**62
+) -> Array:
+    """Read an array's bytes, or a range of whole pieces, into `out` or else a new array."""
+    statement = (
+        f"SELECT at, size, checksum, CAST(data AS BLOB) FROM {place.table} WHERE collection = ?"
+        " AND start = ? AND stop = ? AND name = ? AND at >= ? AND at < ? ORDER BY at"
+    )
+    filled = None
     try:
-        return _joined(sql, place, name, out)
+        for at, size, checksum, data in sql.execute(statement, (*place[1:], name, first, stop)):
+            if data is None or checksum != _checksum(place, name, at, size, data):
+                raise place.damaged(f"fails its checksum in {name}")
+            out = aligned((size,), np.uint8) if out is None else out
+            if at != (filled or first) or size != len(out) or at + len(data) > size:
+                raise place.damaged(f"has the wrong length of {name}")
+            filled = at + len(data)
+            out[at:filled] = np.frombuffer(data, np.uint8)
     except DatabaseError as error:
         if is_corruption(error):
             raise place.damaged(f"has a damaged page in {name}") from error
         raise
-
-
-def _joined(sql: Connection, place: Place, name: str, out: Array | None) -> Array:
-    statement = (
-        f"SELECT at, size, checksum, CAST(data AS BLOB) FROM {place.table}"
-        " WHERE collection = ? AND start = ? AND stop = ? AND name = ? ORDER BY at"
-    )
-    filled = None
-    for at, size, checksum, data in sql.execute(statement, (*place[1:], name)):
-        if data is None or checksum != _checksum(place, name, at, size, data):
-            raise place.damaged(f"fails its checksum in {name}")
-        out = aligned((size,), np.uint8) if out is None else out
-        if at != (filled or 0) or size != len(out) or at + len(data) > size:
-            raise place.damaged(f"has the wrong length of {name}")
-        filled = at + len(data)
-        out[at:filled] = np.frombuffer(data, np.uint8)
-    if out is None or filled != len(out):
+    if out is None or filled != min(stop, len(out)):
         raise place.damaged(f"lacks all or part of {name}")
     return out
 
 
 def read_into(sql: Connection, place: Place, name: str, out: Array) -> None:
     """Fill a contiguous array, which must be exactly as large as what was stored."""
-    _pieces(sql, place, name, out.reshape(-1).view(np.uint8))
+    _joined(sql, place, name, out.reshape(-1).view(np.uint8))
 
 
 def read(
     sql: Connection, place: Place, name: str, dtype: DTypeLike, shape: tuple[int, ...] = (-1,)
 ) -> Array:
-    data = _pieces(sql, place, name, None)
+    data = _joined(sql, place, name, None)
     try:
         return data.view(dtype).reshape(shape)
     except ValueError:
         raise place.damaged(f"has the wrong length of {name}") from None
+
+
+class Paged:
+    """An array of the `columns` table, whose pieces are read as they are first indexed.
+
+    Index it only in a transaction that sees it. Its values must be under `limit`.
+    """
+
+    def __init__(
+        self, database: Database, place: Place, name: str, room: Array, limit: int
+    ) -> None:
+        self._database, self._place, self._name = database, place, name
+        self._array, self._limit, self._step = room, limit, _SMALL_PIECE // room.itemsize
+        self._is_read = bytearray(-(-len(room) // self._step))  # for each piece
+
+    def __len__(self) -> int:
+        return len(self._array)
+
+    def __getitem__(self, at: int | slice) -> Any:
+        start, stop = at.indices(len(self._array))[:2] if isinstance(at, slice) else (at, at + 1)
+        last = -(-stop // self._step)
+        if (first := self._is_read.find(0, start // self._step, last)) >= 0:
+            into = self._array.view(np.uint8), first * _SMALL_PIECE, last * _SMALL_PIECE
+            self._database.read(_joined, self._place, self._name, *into)
+            if self._array[first * self._step : last * self._step].max() >= self._limit:
+                raise self._place.damaged(f"has numbers in {self._name} that are out of range")
+            self._is_read[first:last] = b"\1" * (last - first)
+        return self._array[at]
 
 
 def ranges(sql: Connection, table: Table, collection: int) -> list[tuple[int, int]]:

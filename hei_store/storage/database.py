@@ -1,6 +1,6 @@
 """One store file: its connections and transactions.
 
-A transaction is a function call, not a `with` block. Ctrl-C can strike as a context manager's
+A transaction is never a `with` block. Ctrl-C can strike as a context manager's
 `__exit__` begins, and a notebook would then hold the write lock for as long as the traceback.
 For the same reason, no variable or comprehension in this package holds a cursor with unread rows.
 """
@@ -12,10 +12,10 @@ import sqlite3
 import threading
 import time
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, ExitStack, closing, nullcontext, suppress
 from pathlib import Path
-from typing import Any, cast
+from typing import Any, Concatenate
 
 from hei_store.model.errors import InputError, NotFoundError, StorageError
 from hei_store.runtime import forks
@@ -25,10 +25,14 @@ from hei_store.storage import aliases, blanking, log, schema
 _READ_TIMEOUT_MS = 60_000  # readers wait only for another process's recovery or final checkpoint
 _READ_CACHE_KIB, _WRITE_CACHE_KIB = 2048, 65_536
 _LONG_WAIT = 30.0  # seconds, after which a writer says what it is waiting for
+_CHUNK = 500  # values in one statement; well under the lowest limit that SQLite has shipped with
 _logger = logging.getLogger("hei_store")
 
 
-class _Connection(sqlite3.Connection):
+class Transaction(sqlite3.Connection):
+    """A connection while it is in use. Outside this package it is only passed along."""
+
+    format = 0  # the file's, if `schema.present_as_today` has been called for it
     frozen: tuple[int, int] | None = None  # the file's size and time, if opened as immutable
     waits: bool | None = True  # whether SQLite itself waits for locks; None if unknown
     widened = False  # whether its cache is a large write's
@@ -40,12 +44,33 @@ class _Connection(sqlite3.Connection):
             self.execute(f"PRAGMA busy_timeout = {_READ_TIMEOUT_MS * waits}")
             self.waits = waits
 
+    def widen_cache(self) -> None:
+        """Give the rest of a large write room for the pages that it keeps going back to."""
+        self.widened = True
+        self.execute(f"PRAGMA cache_size = -{_WRITE_CACHE_KIB}")
+
+    def for_each_of(
+        self, statement: str, fixed: tuple[Any, ...], values: Sequence[Any]
+    ) -> list[Any]:
+        """Run `statement`, whose `{}` stands for `values` and follows the `fixed` parameters."""
+        rows: list[Any] = []
+        for start in range(0, len(values), _CHUNK):
+            chunk = values[start : start + _CHUNK]
+            rows += self.execute(statement.format(",".join("?" * len(chunk))), (*fixed, *chunk))
+        return rows
+
+    def sequence_of(self, collection: int) -> int | None:
+        """The number of the collection's commit that this transaction sees."""
+        statement = "SELECT sequence FROM collections WHERE id = ?"
+        row = self.execute(statement, (collection,)).fetchone()
+        return row[0] if row else None
+
 
 class _Current(threading.local):
-    sql: _Connection | None = None
+    sql: Transaction | None = None
 
 
-class _Idle(list[_Connection]):
+class _Idle(list[Transaction]):
     """The connections that are not in use."""
 
     store: tuple[Path, os.stat_result] | None = None  # once the file is known to be ours to write
@@ -61,12 +86,6 @@ class _Idle(list[_Connection]):
 def _stamp(path: Path) -> tuple[int, int]:
     status = path.stat()
     return status.st_size, status.st_mtime_ns
-
-
-def widen_cache(sql: sqlite3.Connection) -> None:
-    """Give the rest of a large write room for the pages that it keeps going back to."""
-    cast(_Connection, sql).widened = True
-    sql.execute(f"PRAGMA cache_size = -{_WRITE_CACHE_KIB}")
 
 
 def is_corruption(error: BaseException | None) -> bool:
@@ -91,9 +110,10 @@ class Database:
         self._log = self.path and log.Log(self.path)
         self._second_name: str | None = None
         self._unvetted = False  # whether to look for `schema.is_erased` at the next write
-        self._memory: _Connection | None = None
+        self._is_old = False  # whether it is read in an older format, as it cannot be migrated
+        self._memory: Transaction | None = None
         self._idle = _Idle()
-        self._turn: AbstractContextManager[Any] = threading.RLock() if in_memory else nullcontext()
+        self.turn: AbstractContextManager[Any] = threading.RLock() if in_memory else nullcontext()
         self._current = _Current()
         forks.register(self)
         # So that a program which never calls `close` still leaves one whole file.
@@ -112,16 +132,17 @@ class Database:
             except (sqlite3.Error, OSError) as error:
                 raise self._storage_error(error) from error
             self.read_only |= not self._is_writable()
-        version = self.read(lambda sql: schema.version_of(sql, self.label))
+        version = self.read(schema.version_of, self.label)
         if not version and not create:
             raise NotFoundError(f"{self.label} is empty; it holds no store yet.")
         if not self.read_only:
             self._using(self._start_log)
-        if version < len(schema.MIGRATIONS):
-            if self.read_only and not self._second_name:
-                raise StorageError(f"{self.label} has an older format. Open it once for writing.")
-            self.write(lambda sql: schema.upgrade(sql, self.label))
         self._unvetted = version > 0
+        if version < schema.today():
+            if self.read_only and version:
+                self._is_old = True
+            else:
+                self.write(schema.upgrade, self.label)
         if self.path and self._file and self._is_writable():
             self._idle.store = self.path, self._file
 
@@ -138,7 +159,7 @@ class Database:
             raise StorageError(f"{self.label} is not a hei_store file.")
         return path.stat()
 
-    def _start_log(self, sql: _Connection) -> None:
+    def _start_log(self, sql: Transaction) -> None:
         sql.execute(f"PRAGMA page_size = {schema.PAGE_SIZE}")
         self._patiently(sql, "PRAGMA journal_mode = WAL")
 
@@ -157,13 +178,13 @@ class Database:
             )
         return _stamp(self.path)
 
-    def _connect(self, mode: str) -> _Connection:
+    def _connect(self, mode: str) -> Transaction:
         return sqlite3.connect(
             f"{self.path.as_uri()}?{mode}" if self.path else "file::memory:",
             timeout=_READ_TIMEOUT_MS / 1000,
             isolation_level=None,
             check_same_thread=False,
-            factory=_Connection,
+            factory=Transaction,
             uri=True,
         )
 
@@ -180,7 +201,7 @@ class Database:
             raise self._storage_error(error) from error
         raise StorageError(f"{self.label} was deleted, moved or replaced while open. Reopen it.")
 
-    def _take(self) -> _Connection:
+    def _take(self) -> Transaction:
         self._check_open()
         try:
             sql = self._idle.pop()
@@ -220,33 +241,59 @@ class Database:
         advice = " Run check(), and restore a backup." if is_corruption(error) else ""
         return StorageError(f"{self.label}: {error}.{advice}")
 
-    def _using[T](self, work: Callable[[_Connection], T], reading: bool = False) -> T:
-        current, sql = self._current, None
-        with forks.this_thread.lock, self._turn:
-            try:
-                sql = current.sql = self._take()
-                if reading:
-                    sql.set_waiting(True)
-                    sql.execute("BEGIN")
-                result = work(sql)
-                if sql.frozen and self.path and sql.frozen != _stamp(self.path):
-                    raise StorageError(
-                        f"{self.label} changed during a read that could take no lock. Try again."
-                    )
-                return result
-            except sqlite3.Error as error:
-                raise self._storage_error(error) from error
-            finally:
-                current.sql = None
-                if sql is not None:
-                    try:
-                        sql.rollback()
-                    finally:
-                        self._idle.append(sql)
-                    if self._closed:
-                        self.close()
+    def begin(self, reading: bool = True) -> Transaction:
+        """Start this thread's transaction. `_using` shows the locks to hold, and how to end it."""
+        sql = self._current.sql = self._take()
+        if reading:
+            sql.set_waiting(True)
+            sql.execute("BEGIN")
+            if self._is_old:
+                self._present_as_today(sql)
+        return sql
 
-    def _patiently(self, sql: _Connection, statement: str) -> None:
+    def renew(self, sql: Transaction) -> None:
+        """Move a read transaction on to the latest commit."""
+        sql.rollback()
+        sql.execute("BEGIN")
+        if self._is_old:
+            self._present_as_today(sql)
+
+    def _present_as_today(self, sql: Transaction) -> None:
+        """Checked for each transaction, since another process may migrate the file."""
+        while (version := sql.execute("PRAGMA user_version").fetchone()[0]) != sql.format:
+            sql.rollback()
+            schema.present_as_today(sql, version, self.label)
+            sql.format = version
+            sql.execute("BEGIN")
+
+    def end(self, error: BaseException | None = None) -> None:
+        """End this thread's transaction, if any. An `error` of SQLite's is raised as our own."""
+        if (sql := self._current.sql) is not None:
+            try:
+                sql.rollback()
+            finally:
+                self._current.sql = None
+                self._idle.append(sql)
+            if self._closed:
+                self.close()
+            if not error and sql.frozen and self.path and sql.frozen != _stamp(self.path):
+                raise StorageError(
+                    f"{self.label} changed during a read that could take no lock. Try again."
+                )
+        if isinstance(error, sqlite3.Error):
+            raise self._storage_error(error) from error
+
+    def _using[T](self, work: Callable[..., T], *arguments: Any, reading: bool = False) -> T:
+        with forks.this_thread.lock, self.turn:
+            try:
+                result = work(self.begin(reading), *arguments)
+                self.end()
+            except BaseException as error:  # which may have interrupted `end` itself
+                self.end(error)
+                raise
+        return result
+
+    def _patiently(self, sql: Transaction, statement: str) -> None:
         """Run a statement that needs the write lock, for as long as other writers hold it."""
 
         def attempt() -> bool:
@@ -275,35 +322,39 @@ class Database:
     def _fold(self, mode: log.Mode) -> log.Outcome:
         """Try once, without waiting, to fold the log into the file and leave it unused."""
 
-        def fold(sql: _Connection) -> log.Outcome:
+        def fold(sql: Transaction) -> log.Outcome:
             sql.set_waiting(False)
-            self._using(lambda guard: log.checkpoint(sql, guard, mode), reading=True)
-            return self._using(lambda guard: log.checkpoint(sql, guard, mode), reading=True)
+            try:
+                self._current.sql = None  # each guard is a transaction of its own
+                self._using(log.checkpoint, sql, mode, reading=True)
+                return self._using(log.checkpoint, sql, mode, reading=True)
+            finally:
+                self._current.sql = sql
 
         return self._using(fold)
 
     @property
-    def in_transaction(self) -> bool:
-        """Whether this thread is in one."""
-        return self._current.sql is not None
+    def current(self) -> Transaction | None:
+        """The transaction that this thread is in."""
+        return self._current.sql
 
-    def read[T](self, work: Callable[[sqlite3.Connection], T]) -> T:
+    def read[**P, T](
+        self, work: Callable[Concatenate[Transaction, P], T], *arguments: P.args, **_: P.kwargs
+    ) -> T:
         """Call `work` on the latest commit, or in the transaction that this thread is in."""
-        sql = self._current.sql
-        return self._using(work, reading=True) if sql is None else work(sql)
+        if (sql := self._current.sql) is None:
+            return self._using(work, *arguments, reading=True)
+        return work(sql, *arguments, **_)
 
-    def renew(self, sql: sqlite3.Connection) -> None:
-        """Move a read transaction on to the latest commit."""
-        sql.rollback()
-        sql.execute("BEGIN")
-
-    def write[T](self, work: Callable[[sqlite3.Connection], T]) -> T:
+    def write[**P, T](
+        self, work: Callable[Concatenate[Transaction, P], T], *arguments: P.args, **_: P.kwargs
+    ) -> T:
         """Wait for other writers, then call `work`. If this returns, its changes are on disk."""
 
-        def transaction(sql: _Connection) -> T:
+        def transaction(sql: Transaction) -> T:
             self._patiently(sql, "BEGIN IMMEDIATE")
             try:
-                result = work(sql)
+                result = work(sql, *arguments, **_)
                 sql.execute("COMMIT")  # which, unlike `commit()`, is compiled only once
                 return result
             finally:
@@ -334,12 +385,12 @@ class Database:
             raise StorageError(f"{self.label} is open read-only, because {self._second_name}")
         if self.read_only:
             raise StorageError(f"{self.label} is open read-only.")
-        if self.in_transaction:
+        if self.current:
             raise InputError("A filter cannot write to the store that is calling it.")
 
     def _rewrite(self) -> None:
-        self._using(lambda sql: self._patiently(sql, "VACUUM"))
-        self.write(lambda sql: schema.note(sql, "erased", "rewritten"))
+        self._using(self._patiently, "VACUUM")
+        self.write(schema.note, "erased", "rewritten")
 
     def vacuum(self) -> None:
         """Rewrite the file without its free space, and empty the log of what was deleted."""
@@ -376,7 +427,7 @@ class Database:
 
     def close(self) -> None:
         """Close every connection; one that is in use closes when its transaction ends."""
-        if self._idle.store and not (self._idle or self._closed or self.in_transaction):
+        if self._idle.store and not (self._idle or self._closed or self.current):
             with suppress(StorageError):  # reconnect after a fork, to fold in what children wrote
                 self.read(schema.is_erased)
         self._closed = True

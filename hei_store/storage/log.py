@@ -23,7 +23,7 @@ class Outcome(NamedTuple):
     folded: int  # those that are in the file too; -1 if another checkpoint was running
 
 
-def checkpoint(sql: Connection, guard: Connection, mode: Mode) -> Outcome:
+def checkpoint(guard: Connection, sql: Connection, mode: Mode) -> Outcome:
     """A checkpoint beside other users. `guard` is another connection, which has run `BEGIN`.
 
     Before SQLite 3.51.3, a checkpoint that misses another connection's restart of the log marks

@@ -170,8 +170,10 @@ def _gap(alike: list[_Mark], mark: _Mark) -> int | None:
 
 
 def _make_room(sql: Connection, source: _Source, gaps: list[int]) -> None:
-    """No index holds positions, so they can change in place."""
     statement = f"SELECT row, position FROM records WHERE {_UNOWNED} AND position >= ?"
     later = sql.execute(statement, (*source, gaps[0])).fetchall()
-    moved = ((position + bisect_right(gaps, position), row) for row, position in later)
-    sql.executemany("UPDATE records SET position = ? WHERE row = ?", moved)
+    moves = ((bisect_right(gaps, position), row) for row, position in later)
+    sql.executemany(
+        "UPDATE records SET position = position + ?1, checksum = checksum + ?1 WHERE row = ?2",
+        moves,
+    )

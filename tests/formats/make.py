@@ -41,4 +41,4 @@ def make(path):
 
 
 if __name__ == "__main__":
-    make(Path(__file__).with_name(f"format-{len(schema.MIGRATIONS)}.hei"))
+    make(Path(__file__).with_name(f"format-{schema.today()}.hei"))

@@ -11,12 +11,12 @@ from hei_store import Collection, StorageError
 from hei_store.core import calibration, training
 from hei_store.core.generation import Generation
 from hei_store.model.entries import Entry
-from hei_store.storage import schema
+from hei_store.storage import migrations, schema
 from tests.formats.make import DELETED, MODEL, ROWS, record
 from tests.store.stress import ids_of, in_children
 from tests.synthetic import exact_top, recall_of
 
-TODAY = len(schema.MIGRATIONS)
+TODAY = schema.today()
 
 
 @pytest.fixture(params=range(1, TODAY + 1))
@@ -80,7 +80,8 @@ def add_column(sql):
 
 
 def test_a_migration_runs_once_however_many_open_and_then_older_code_refuses(stored):
-    with patch.object(schema, "MIGRATIONS", [*schema.MIGRATIONS, add_column]):
+    Collection(stored).close()
+    with patch.object(migrations, "MIGRATIONS", [*migrations.MIGRATIONS, add_column]):
         with pytest.raises(StorageError, match="Open it once for writing"):
             Collection(stored, read_only=True)
         in_children(*[lambda: Collection(stored).close()] * 3)
@@ -99,7 +100,7 @@ def test_a_migration_that_fails_changes_nothing(stored):
         sql.execute("SELECT * FROM missing")
 
     before = stored.read_bytes()
-    migrations = [*schema.MIGRATIONS, add_column, fail]
-    with patch.object(schema, "MIGRATIONS", migrations), pytest.raises(StorageError):
+    steps = [*migrations.MIGRATIONS, add_column, fail]
+    with patch.object(migrations, "MIGRATIONS", steps), pytest.raises(StorageError):
         Collection(stored)
     assert stored.read_bytes() == before

@@ -139,7 +139,7 @@ def test_a_search_after_a_write_reads_only_the_new_rows(path, monkeypatch, own_w
 
     def counting(*arguments):
         found = page(*arguments)
-        read.update(row[0] for row in found)
+        read.update(found.numbers.tolist())
         return found
 
     monkeypatch.setattr(rows, "page", counting)

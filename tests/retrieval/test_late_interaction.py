@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 
 from hei_store import HEIConfig, InputError
-from hei_store.index.reader import Reader
-from hei_store.retrieval import late_interaction
+from hei_store.index import late_interaction
+from hei_store.index.version import Version
 from tests.retrieval.conftest import CHUNKS, ROWS
 from tests.retrieval.small import holding, rows_of
 from tests.synthetic import exact_scores, recall_of, topical
@@ -82,10 +82,10 @@ def test_documents_on_a_subject_are_found_without_reading_most_rows(config, monk
     tokens = np.repeat(subjects, 10, axis=0) + 0.6 * topical(rows + 200, 64, seed=1, world=1)
     sources = [str(n // 10) for n in range(rows)]
     docs = holding(vectors=tokens[:rows], sources=sources, config=config)
-    asked, fetch, fetched = np.split(tokens[rows:], 20), Reader.fetch, []
+    asked, fetch, fetched = np.split(tokens[rows:], 20), Version.fetch, []
     truth = [rows_of(docs.search(queries, mode="maxsim", recall=1.0)) for queries in asked]
     bounds, bounded = late_interaction.maxsim.bounds, []
-    monkeypatch.setattr(Reader, "fetch", lambda *a: fetched.extend(a[1]) or fetch(*a))
+    monkeypatch.setattr(Version, "fetch", lambda *a: fetched.extend(a[1]) or fetch(*a))
     monkeypatch.setattr(
         late_interaction.maxsim, "bounds", lambda *a: bounded.extend(a[3]) or bounds(*a)
     )

@@ -5,10 +5,11 @@ import pytest
 
 from hei_store import Collection, InputError
 from hei_store.core.bm25 import Statistics
-from hei_store.index.reader import hits_of
+from hei_store.index.searcher import Searcher
 from hei_store.index.words import question_keys
-from hei_store.model.request import Request
-from hei_store.retrieval import pipeline, ranking
+from hei_store.model.request import with_options
+from hei_store.retrieval import pipeline
+from hei_store.retrieval.ranking import Rankings
 from tests.retrieval.small import holding, rows_of
 from tests.synthetic import exact_scores, topical
 
@@ -96,16 +97,12 @@ def test_rankings_of_shards_merge_into_the_wholes(mode):
         shard.upsert(*(column[number::3] for column in columns))
     query, keys = topical(2, 32, seed=1), question_keys("w3 w7")
     query = query if mode["mode"] == "maxsim" else query[0]
-    counted = [shard._read(lambda reader: reader.word_statistics(keys)) for shard in shards]
+    counted = [shard._backend._read(Searcher.word_statistics, keys) for shard in shards]
     known = Statistics(*map(sum, zip(*counted, strict=True)))
     for options in every_combination(mmr=0.5, group_by="shelf", rerank=by_length):
-        request = Request(query, 5, None, 1.0, "w3 w7", **mode, **options)
-
-        def rank(reader, request=request):
-            return ranking.rank(reader, request, reader.allowed(None), known)
-
-        merged = ranking.merge([shard._read(rank) for shard in shards], request)
-        found = hits_of(pipeline.choose(request, merged))
+        request = with_options(query, 5, None, 1.0, "cosine", text="w3 w7", **mode, **options)
+        parts = [shard._backend._read(Searcher.rankings, request, known) for shard in shards]
+        found = pipeline.finish(request, Rankings.merged(parts, request.depth))
         assert found == whole.search(query, 5, None, 1.0, text="w3 w7", **mode, **options)
 
 

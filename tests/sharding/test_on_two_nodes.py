@@ -130,13 +130,9 @@ def test_other_reads_and_writes_equal_a_single_files(twins):
     assert use(twins[0]) == use(twins[1])
 
 
-def test_every_method_of_a_collection_is_accounted_for():
-    public = (name for name in dir(Collection) if not name.startswith("_"))
-    inherited = {n for n in public if getattr(ShardedCollection, n) is getattr(Collection, n)}
-    assert inherited == {
-        *("put", "replace_source", "search_many", "upsert", "write"),
-        *("check_model", "expect_model", "use_model"),
-    }
+def test_no_method_of_a_collection_is_written_again_for_shards():
+    own = {name for name in vars(ShardedCollection) if not name.startswith("_")}
+    assert own == {"shards", "reshard", "stop"}
 
 
 def test_a_read_of_one_commit_refuses_to_span_a_write(twins):

@@ -128,7 +128,7 @@ def add_and_delete(other):
     ("step", "moment"),
     [
         ("relearn", (building, "from_file")),
-        *((step, (Upkeep, "_publish")) for step in ("seal", "recalibrate", "relearn")),
+        *((step, (Upkeep, "_publish")) for step in ("seal", "amend", "recalibrate", "relearn")),
     ],
 )
 @pytest.mark.parametrize("meanwhile", [add_and_delete, Collection.compact, Collection.clear])
@@ -146,9 +146,11 @@ def test_others_write_while_an_index_step_computes(
             return proceed(*arguments)
 
         monkeypatch.setattr(*moment, overtaken)
-        getattr(docs._upkeep, step)()
+        getattr(docs._backend._upkeep, step)()
         assert docs.check().problems == ()
         assert list(docs.records()) == expected
+        with Collection(path) as fresh:
+            assert list(fresh.records({"n": -1})) == [r for r in expected if r.metadata["n"] == -1]
         assert set(ids_of(docs.search(indexed[0], 9999))) == set(ids_of(expected))
 
 
@@ -176,7 +178,7 @@ def test_a_backup_taken_during_writes_is_one_commit(indexed, path, tmp_path):
 
 
 def test_search_many_stays_in_the_transaction_that_calls_it(path, monkeypatch):
-    monkeypatch.setattr("hei_store.collection.reading._LONG_SEARCH", 0)
+    monkeypatch.setattr("hei_store.file.backend._LONG_SEARCH", 0)
     with Collection(path) as docs, Collection(path) as other:
         docs.upsert(["a"], [[1, 0]])
 

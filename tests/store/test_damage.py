@@ -20,6 +20,10 @@ DAMAGE = [
     "UPDATE postings SET stop = stop + 1",
     "UPDATE collections SET sealed = sealed + 1000",
     "UPDATE collections SET live = 0",
+    "UPDATE segments SET stop = stop + 1 WHERE start = 0",
+    "DELETE FROM segments WHERE start > 0",
+    "DELETE FROM columns",
+    "UPDATE columns SET data = randomblob(length(data)) WHERE name LIKE '% slots'",
     "INSERT INTO tombstones VALUES (1, 1, (1 << 40) + 7)",
 ]
 
@@ -30,7 +34,8 @@ def execute(path, statement):
 
 
 def answers(docs, vectors):
-    return [docs.search(vectors[n], text=f"word{n}", recall=1.0) for n in (7, 410, 434)]
+    options = {"filter": {"n": {"$ne": 8}}, "recall": 1.0}
+    return [docs.search(vectors[n], text=f"word{n}", **options) for n in (7, 410, 434)]
 
 
 @pytest.fixture
@@ -119,3 +124,44 @@ def test_a_damaged_record_is_named_and_can_be_deleted(indexed, path, damage):
         docs.delete(["7"])
         assert docs.check().ok
         assert "7" not in ids_of(docs.search(indexed[7]))
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        "text = 'text word8'",
+        "text = CAST(x'ff' AS TEXT)",
+        "text = NULL",
+        "metadata = '{\"n\":8}'",
+        "vector = (SELECT vector FROM records WHERE id = '8')",
+        "source = 'elsewhere'",
+        "position = 3",
+        "owner = 'someone'",
+        "payload = 'x'",
+    ],
+)
+def test_a_record_that_was_altered_in_any_part_is_named(indexed, path, damage):
+    execute(path, f"UPDATE records SET {damage} WHERE id = '7'")
+    with Collection(path) as docs:
+        (problem,) = docs.check(repair=True).problems
+        assert "Record '7' does not match its checksum" in problem
+        docs.upsert(["7"], [indexed[7]])
+        assert docs.check().ok
+
+
+def test_a_checksum_follows_updates_and_moves_but_forgives_no_damage(docs, path):
+    for numbers in ([0, 4], [2], [1, 3]):  # each later chunk makes room among the earlier ones
+        pages = [{"page": n} for n in numbers]
+        docs.upsert(
+            map(str, numbers),
+            np.ones((len(numbers), 2)),
+            ["a\0é"] * len(numbers),
+            pages,
+            ["s"] * len(numbers),
+        )
+    docs.update_metadata(["2", "4"], [{"seen": True}] * 2)
+    assert [record.position for record in docs.get(list("01234"))] == [0, 1, 2, 3, 4]
+    assert docs.check().ok
+    execute(path, """UPDATE records SET metadata = '{"page":9}' WHERE id = '2'""")
+    docs.update_metadata(["2"], [{"seen": False}])
+    assert ["'2'" in problem for problem in docs.check().problems] == [True]

@@ -14,6 +14,8 @@ import pytest
 from hei_store import Collection, StorageError
 from tests.store.stress import SMALL, fill, ids_of, in_children, kills
 
+LAYERS = tuple(f"hei_store.{layer}" for layer in ("collection", "file", "index", "storage"))
+
 
 def test_a_killed_writer_loses_no_acknowledged_row_and_leaves_no_half_batch(path, lowered):
     stages = Counter()
@@ -26,7 +28,10 @@ def test_a_killed_writer_loses_no_acknowledged_row_and_leaves_no_half_batch(path
 
 def test_every_commit_is_synced_to_a_write_ahead_log(docs):
     statement = "SELECT * FROM pragma_journal_mode, pragma_synchronous"
-    assert docs._database.write(lambda sql: sql.execute(statement).fetchone()) == ("wal", 2)
+    assert docs._backend._database.write(lambda sql: sql.execute(statement).fetchone()) == (
+        "wal",
+        2,
+    )
 
 
 def leave_room(size):
@@ -78,7 +83,7 @@ def interrupt_at(point, call):
 
     def profile(frame, event, _):
         module = frame.f_globals.get("__name__", "")
-        ours = module.startswith(("hei_store.storage", "hei_store.collection", "hei_store.index"))
+        ours = module.startswith(LAYERS)
         if event in ("call", "c_return") and ours and next(points) == point:
             raise KeyboardInterrupt
 

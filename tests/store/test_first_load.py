@@ -14,7 +14,7 @@ from hei_store import Collection, MismatchError
 from hei_store.core.snapshot import Snapshot
 from hei_store.index import building, words
 from hei_store.runtime.threads import in_chunks
-from hei_store.storage import rows
+from hei_store.storage import writing
 from tests.store.stress import SMALL, fill, ids_of, vectors_for
 
 
@@ -106,7 +106,7 @@ def test_a_failed_write_abandons_the_learning(path, monkeypatch):
         raise KeyboardInterrupt
 
     monkeypatch.setattr(Snapshot, "learn", learn)
-    monkeypatch.setattr(rows, "change", fail)
+    monkeypatch.setattr(writing, "change", fail)
     with Collection(path) as docs, pytest.raises(KeyboardInterrupt):
         fill(docs, 300)
     assert len(chunks) < 3000

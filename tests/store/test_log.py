@@ -66,7 +66,7 @@ def test_the_log_stays_short_beside_readers_that_always_overlap(docs, path, star
 def test_a_writer_learns_to_outwait_slow_readers(path, monkeypatch):
     monkeypatch.setattr(log, "PATIENCE", 0.0001)
     with Collection(path) as docs, overlapping_readers(path, threading.Thread):
-        assert longest_log(docs, 10) > LIMIT
+        assert longest_log(docs, 20) > LIMIT
         assert any(longest_log(docs, 1) == LIMIT for _ in range(3000))
 
 
@@ -111,7 +111,7 @@ def test_a_commit_that_meets_a_checkpoint_cannot_be_folded_by_it(path, monkeypat
             work()
             assert outcomes
             assert not any(outcomes)
-        automatic = docs._database.write(
+        automatic = docs._backend._database.write(
             lambda s: s.execute("PRAGMA wal_autocheckpoint").fetchall()
         )
         assert (automatic, docs.check().problems) == ([(0,)], ())

@@ -91,7 +91,7 @@ def test_a_folder_is_refused(tmp_path):
 
 
 def test_after_closing_the_one_file_is_the_store_and_no_handle_remains(path, monkeypatch):
-    monkeypatch.setattr("hei_store.collection.reading._LONG_SEARCH", 0)  # opens more connections
+    monkeypatch.setattr("hei_store.file.backend._LONG_SEARCH", 0)  # opens more connections
     docs = Collection(path)
     vectors = fill(docs, 300)
     docs.search_many(vectors)

@@ -12,6 +12,7 @@ from hypothesis.stateful import RuleBasedStateMachine, invariant, rule, run_stat
 
 from hei_store import Collection, HEIConfig, Record, View
 from hei_store.index.upkeep import Upkeep
+from hei_store.storage import catalog
 from tests.store.stress import SMALL, STAGES, ids_of, vectors_for
 from tests.synthetic import exact_scores
 
@@ -62,7 +63,6 @@ class Store(RuleBasedStateMachine):
         self.handles[handle].update_metadata(ids, [{"tag": tag}] * len(ids))
         for key in ids:
             self.model[key].metadata = {"tag": tag}
-            self.remember(self.model[key])
 
     @rule(handle=HANDLES, size=SIZES, seed=SEEDS, tag=TAGS, by=st.integers(0, 2))
     def delete(self, handle, size, seed, tag, by):
@@ -124,7 +124,7 @@ def test_the_store_agrees_with_a_simple_model(config, examples, lowered, monkeyp
     def counting(name, step):
         def counted(self, *arguments):
             result = step(self, *arguments)
-            reached[name, len(self._replica.latest_header().segments)] += 1
+            reached[name, len(self._shelf.read(catalog.spans))] += 1
             return result
 
         return counted

@@ -13,11 +13,11 @@ from typing import NamedTuple
 import numpy as np
 
 from hei_store.core import maxsim, vectors
-from hei_store.core.arrays import Array, bitmap_of
+from hei_store.core.arrays import Array, bitmap_of, holds, runs, unpack
 from hei_store.core.snapshot import Allowed, Snapshot
-from hei_store.index.columns import Groups
-from hei_store.index.reader import Found, Reader
-from hei_store.retrieval.grouping import labelled
+from hei_store.index.version import Version
+from hei_store.model.filters import Attribute, Field
+from hei_store.model.rows import matrix_of
 
 _SCAN_BELOW = 16_384  # rows; bounding them all costs no more than nominating some
 _PAIRS, _ROWS = 2**18, 8192  # of a query vector and a row, and of rows, held at once
@@ -36,17 +36,45 @@ class _Bounded(NamedTuple):
     ceilings: Array
 
 
-def best_documents(
-    reader: Reader, queries: Array, groups: Groups, k: int, recall: float, allowed: Allowed
-) -> list[Found]:
-    """The `k` best documents, each as its row that is closest to any query vector."""
-    documents = _Documents(reader.state.snapshot, queries, groups, recall)
+class Groups:
+    """A version's slots, dead ones too, divided by a field's value. One without any is alone."""
+
+    def __init__(self, version: Version, field: Field) -> None:
+        labels = version.overlays(field).labels()
+        alone = labels == 0
+        if (
+            field is Attribute.SOURCE
+            and (owners := version.overlays(Attribute.OWNER).labels()).any()
+        ):
+            _, labels = np.unique(owners << 32 | labels, return_inverse=True)
+        labels[alone] = labels.max() + 1 + np.arange(np.count_nonzero(alone))
+        self.labels = labels.astype(np.int32)  # each slot's group
+        self._order = np.argsort(self.labels, kind="stable").astype(np.uint32)
+        self._edges = np.concatenate([[0], np.cumsum(np.bincount(labels))])
+
+    def members(self, labels: Array, among: Array) -> Array:
+        """The slots of these groups that are in the bitmap `among`, group by group."""
+        slots = self._order[runs(self._edges[labels], self._edges[labels + 1])]
+        return np.compress(holds(among, slots), slots)
+
+    def every_member(self, among: Array) -> Array:
+        """The slots of the bitmap `among`, group by group."""
+        return self._order[unpack(among, len(self._order))[self._order]]
+
+
+def best(
+    version: Version, queries: Array, field: Field, k: int, recall: float, allowed: Allowed
+) -> tuple[Array, Array]:
+    """The `k` best documents: each one's slot closest to any query vector, and its score."""
+    if (groups := version.groups.get(field)) is None:
+        groups = version.groups[field] = Groups(version, field)
+    documents = _Documents(version.snapshot(), queries, groups, recall)
     labels, floors, ceilings = _candidates(documents, max(k, _LEAST_WATCHED), recall, allowed)
     finalists = groups.members(labels[ceilings >= np.sort(floors)[-k:][0]], allowed.bitmap)
-    exact = [documents.scored(reader, slots) for slots in documents.batches(finalists)]
+    exact = [documents.scored(version, slots) for slots in documents.batches(finalists)]
     closest, totals = map(np.concatenate, zip(*exact, strict=True))
-    best = np.lexsort((closest, -totals))[:k]
-    return labelled(reader.found(closest[best], totals[best]), groups)
+    order = np.lexsort((closest, -totals))[:k]
+    return closest[order], totals[order]
 
 
 def _candidates(documents: _Documents, watched: int, recall: float, left: Allowed) -> _Bounded:
@@ -139,14 +167,15 @@ class _Documents:
         )
         return _Bounded(self.groups.labels[slots[starts]], floors, ceilings)
 
-    def scored(self, reader: Reader, slots: Array) -> tuple[Array, Array]:
+    def scored(self, version: Version, slots: Array) -> tuple[Array, Array]:
         """Each group's closest slot and exact score. Only possible best matches are read."""
         (low, high), starts = self._bounds(slots), self._starts(slots)
         floors = np.maximum.reduceat(low, starts, axis=1)
         slots = slots[(high >= floors.repeat(np.diff(starts, append=len(slots)), axis=1)).any(0)]
         ascending, starts = np.sort(slots), self._starts(slots)
         metric = self.snapshot.generation.config.metric
-        scores = vectors.similarities(self.queries, reader.fetch(ascending)[1], metric)
+        matrix = matrix_of([row.vector for row in version.fetch(ascending)], self.queries.shape[1])
+        scores = vectors.similarities(self.queries, matrix, metric)
         scores = scores[:, ascending.searchsorted(slots)]
         totals = np.maximum.reduceat(scores, starts, axis=1).sum(0).astype(np.float32)
         group_at = starts.searchsorted(np.arange(len(slots)), "right")

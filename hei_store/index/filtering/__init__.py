@@ -1,0 +1,1 @@
+"""Filter columns: for each field, the slots that have each value."""

@@ -1,0 +1,186 @@
+"""One field of some rows: for each kind of value, the slots that have each key."""
+
+from bisect import bisect_left, bisect_right
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from contextlib import suppress
+from itertools import compress, repeat
+from operator import is_not
+from typing import Any
+
+import numpy as np
+
+from hei_store.core import postings
+from hei_store.core.arrays import bitmap_of, holds, runs
+from hei_store.core.postings import NO_POSTINGS, Postings
+from hei_store.index.filtering.keys import Kind, item_kind_of, keys_of, kind_of, nearest_float
+from hei_store.model.checks import Array
+from hei_store.model.filters import COMPARISONS, MISSING, Condition, canonical
+
+type Reveal = Callable[[Array], list[Any]]  # reads the field's values in the records of slots
+_CANONICAL = frozenset({str, int, float, bool, type(None)})
+_REMEMBERED = 16  # conditions whose answers a column keeps
+_KEYS_PER_PROBE = 2048  # reading this many keys in order costs as much as one binary search
+
+
+class Column:
+    """Its lists never change. They may be `Paged`, so they are only indexed and sliced."""
+
+    def __init__(self, lists: dict[Kind, Postings], size: int) -> None:
+        self.lists, self.size = lists, size  # every slot is under `size`
+        self._answers: dict[Condition, Array] = {}
+        self._in_order: dict[Kind, tuple[list[Any], Postings]] = {}
+        self.revealed_at = 0  # the latest commit whose records `_in_order` was read from
+
+    @classmethod
+    def of(cls, values: Sequence[Any], slots: Array, salt: bytes) -> Column:
+        """From each slot's value, or `MISSING`."""
+        size, types = int(slots.max(initial=-1)) + 1, set(map(type, values))
+        if type(MISSING) in types:
+            present = list(map(is_not, values, repeat(MISSING)))
+            values, slots = list(compress(values, present)), slots[np.array(present)]
+        lists = {
+            kind: Postings.of(keys_of(kind, of_kind, salt), holders)
+            for kind, of_kind, holders in _by_kind(values, slots, types - {type(MISSING)})
+        }
+        return cls(lists, size)
+
+    @classmethod
+    def merged(cls, columns: Sequence[Column]) -> Column:
+        kinds = sorted({kind for column in columns for kind in column.lists})
+        lists = {kind: postings.merge(*(c.whole(kind) for c in columns)) for kind in kinds}
+        return cls(lists, max((column.size for column in columns), default=0))
+
+    def whole(self, kind: Kind) -> Postings:
+        return Postings(*(array[:] for array in self.lists.get(kind, NO_POSTINGS)))
+
+    def without(self, slots: Array) -> Column:
+        if not len(slots):
+            return self
+        kept = np.ones(self.size, bool)
+        kept[slots[slots < self.size]] = False
+        lists = {kind: self.whole(kind).only(kept) for kind in self.lists}
+        return Column({kind: of for kind, of in lists.items() if len(of.keys)}, self.size)
+
+    def passing(self, condition: Condition, salt: bytes, usable: Array, reveal: Reveal) -> Array:
+        """The bitmap of the slots whose values meet a condition. Dead ones may be among them.
+
+        A test that keys cannot decide reads one `usable` slot's record for each distinct value.
+        """
+        if (answer := self._answers.pop(condition, None)) is None:
+            found = list(self._passing(condition, salt, usable, reveal))
+            answer = bitmap_of(np.concatenate(found or [NO_POSTINGS.slots[:0]]), self.size)
+            if len(self._answers) >= _REMEMBERED:
+                del self._answers[next(iter(self._answers))]
+        self._answers[condition] = answer
+        return answer
+
+    def _passing(
+        self, condition: Condition, salt: bytes, usable: Array, reveal: Reveal
+    ) -> Iterator[Array]:
+        test, operand = condition.test, condition.operand
+        if test == "exists":
+            yield from (
+                _between(of, 0, len(of.keys)) for k, of in self.lists.items() if k < Kind.ITEM
+            )
+        elif test == "in":
+            yield from self._equal_to(operand, kind_of, salt)
+        elif test == "any":  # a single value counts as a list of one
+            single = (item for item in operand if item is not None and type(item) is not tuple)
+            yield from self._equal_to(single, kind_of, salt)
+            yield from self._equal_to(operand, item_kind_of, salt)
+        elif test in COMPARISONS:
+            yield from self._in_range(test, operand, salt, usable, reveal)
+        else:
+            texts, lists = self._sorted(Kind.TEXT, usable, reveal)
+            if test == "isubstring":
+                texts, operand = list(map(str.casefold, texts)), operand.casefold()
+            yield _gathered(lists, np.flatnonzero([operand in text for text in texts]))
+
+    def _equal_to(
+        self, values: Iterable[Hashable], classify: Callable[[Hashable], Kind], salt: bytes
+    ) -> Iterator[Array]:
+        by_kind = defaultdict[Kind, list[Hashable]](list)
+        for value in values:
+            by_kind[classify(value)].append(value)
+        for kind in by_kind.keys() & self.lists.keys():
+            lists, keys = self.lists[kind], keys_of(kind, by_kind[kind], salt)
+            if len(keys) > 4 + len(lists.keys) // _KEYS_PER_PROBE:
+                lists = self.whole(kind)
+                at = lists.keys.searchsorted(keys)
+                yield _gathered(lists, at[lists.keys.take(at, mode="clip") == keys])
+                continue
+            for key in keys:
+                if (i := bisect_left(lists.keys, key)) < len(lists.keys) and lists.keys[i] == key:
+                    yield _between(lists, i, i + 1)
+
+    def _in_range(
+        self, test: str, bound: Any, salt: bytes, usable: Array, reveal: Reveal
+    ) -> Iterator[Array]:
+        """A range matches only the values of its bound's kind, where all numbers are one kind."""
+        kind, upwards, after_equals = kind_of(bound), test in ("gt", "gte"), test in ("gt", "lte")
+
+        def beyond(ordered: Any, lists: Postings, limit: Any, after_equals: bool) -> Array:
+            cut = (bisect_right if after_equals else bisect_left)(ordered, limit)
+            return _between(lists, cut, len(ordered)) if upwards else _between(lists, 0, cut)
+
+        if kind is Kind.INSTANT:
+            lists = self.lists.get(kind, NO_POSTINGS)
+            yield beyond(lists.keys, lists, keys_of(kind, [bound], salt)[0], after_equals)
+            return
+        if kind in (Kind.NUMBER, Kind.LONG_NUMBER):
+            lists, near = self.lists.get(Kind.NUMBER, NO_POSTINGS), nearest_float(bound)
+            key, kind = keys_of(Kind.NUMBER, [near], salt)[0], Kind.LONG_NUMBER
+            yield beyond(lists.keys, lists, key, after_equals if near == bound else near < bound)
+        if kind in self.lists:
+            yield beyond(*self._sorted(kind, usable, reveal), bound, after_equals)
+
+    def _sorted(self, kind: Kind, usable: Array, reveal: Reveal) -> tuple[list[Any], Postings]:
+        """The distinct values of a kind that is hashed, in order, with their lists."""
+        if kind not in self._in_order:
+            lists = self.whole(kind)
+            at = np.flatnonzero(holds(usable, _between(lists, 0, len(lists.keys))))
+            present, first = np.unique(lists.offsets.searchsorted(at, "right") - 1, True)
+            values = reveal(lists.slots[at[first]])
+            order = sorted(range(len(values)), key=values.__getitem__)
+            present = present[order]
+            offsets = np.append(0, np.diff(lists.offsets)[present].cumsum()).astype(np.int64)
+            in_order = Postings(lists.keys[present], offsets, _gathered(lists, present))
+            self._in_order[kind] = [values[i] for i in order], in_order
+        return self._in_order[kind]
+
+
+def _by_kind(
+    values: Sequence[Any], slots: Array, types: set[type]
+) -> Iterator[tuple[Kind, Sequence[Any] | Array, Array]]:
+    """Each kind's values and slots. A field is usually all text or all numbers, which is quick."""
+    if types == {str}:
+        yield Kind.TEXT, values, slots
+    elif types and types <= {int, float, bool} and (numbers := _exact(values)) is not None:
+        yield Kind.NUMBER, numbers, slots
+    else:
+        found = defaultdict[Kind, list[tuple[Any, int]]](list)
+        plain = values if types <= _CANONICAL else map(canonical, values)
+        for value, slot in zip(plain, slots.tolist(), strict=True):
+            found[kind := kind_of(value)].append((value, slot))
+            for item in value if type(value) is tuple else ():
+                found[item_kind_of(item)].append((item, slot))
+        for kind, pairs in found.items():
+            yield kind, [value for value, _ in pairs], np.array([slot for _, slot in pairs])
+
+
+def _exact(numbers: Sequence[float]) -> Array | None:
+    """The numbers as floats, unless one is NaN or may be too long for a float."""
+    with suppress(OverflowError):
+        if np.abs(floats := np.array(numbers, float)).max() < 2**53:
+            return floats
+    return None
+
+
+def _between(lists: Postings, first: int, stop: int) -> Array:
+    """The slots of a range of lists."""
+    return lists.slots[int(lists.offsets[first]) : int(lists.offsets[stop])]
+
+
+def _gathered(lists: Postings, chosen: Array) -> Array:
+    return lists.slots[runs(lists.offsets[chosen], lists.offsets[chosen + 1])]

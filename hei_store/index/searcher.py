@@ -1,0 +1,264 @@
+"""Searching one version, and keeping this process's version level with the file."""
+
+import threading
+from collections import defaultdict
+from collections.abc import Callable, Hashable
+from functools import partial
+from typing import Any, Concatenate
+
+import numpy as np
+
+from hei_store.core import bm25, vectors
+from hei_store.core.arrays import holds, members
+from hei_store.core.bm25 import Statistics
+from hei_store.core.snapshot import Allowed, Explanation
+from hei_store.index import late_interaction, words
+from hei_store.index.passing import passing
+from hei_store.index.planning import plan_among
+from hei_store.index.version import Version
+from hei_store.model.checks import Array
+from hei_store.model.filters import And, Attribute, Condition, Field, Filter, Not, Or
+from hei_store.model.records import Hit, Record
+from hei_store.model.request import Request
+from hei_store.model.rows import matrix_of, records_of
+from hei_store.retrieval import pipeline
+from hei_store.retrieval.ranking import Found, Rankings, best_distinct, hits_of, with_groups
+from hei_store.runtime import forks
+from hei_store.storage import rows
+from hei_store.storage.catalog import Header, Shelf
+from hei_store.storage.database import Transaction
+
+type Ranker = Callable[[int, Allowed], list[Found]]  # gives up to so many of these rows, best first
+
+
+class Searchers:
+    """Hands out a `Searcher` of the latest commit."""
+
+    def __init__(self, shelf: Shelf, label: str) -> None:
+        self.shelf, self._database, self._label = shelf, shelf.database, label
+        self.latest: Searcher | None = None
+        self._distrusted: int | None = None  # a generation whose stored index proved damaged
+        self._lock = threading.RLock()  # held only inside transactions, so never across a fork
+
+    def read[**P, T](
+        self, work: Callable[Concatenate[Searcher, P], T], *args: P.args, **kw: P.kwargs
+    ) -> T:
+        """Call `work` in a transaction, with a searcher of the commit that the transaction sees.
+
+        Inside a write transaction, call this before changing anything.
+        """
+        database = self._database
+        if tx := database.current:
+            return work(self._searcher(tx, renew=False), *args, **kw)
+        with forks.this_thread.lock, database.turn:
+            try:
+                result = work(self._searcher(database.begin(), renew=True), *args, **kw)
+                database.end()
+            except BaseException as error:  # which may have interrupted `end` itself
+                database.end(error)
+                raise
+        return result
+
+    def _searcher(self, tx: Transaction, renew: bool) -> Searcher:
+        latest = self.latest
+        if latest and latest.version.header.sequence == tx.sequence_of(self.shelf.id):
+            return latest
+        del latest  # so that it can be freed before a new generation loads
+        with self._lock:
+            if renew:  # another thread may have moved past our commit
+                self._database.renew(tx)
+            return self._caught_up(self.shelf.header())
+
+    def _caught_up(self, header: Header) -> Searcher:
+        latest = self.latest
+        if latest and latest.version.header.sequence == header.sequence:
+            return latest
+        is_older = latest and latest.version.header.sequence > header.sequence
+        earlier = latest.version if latest and not is_older else None
+        if earlier and _epoch(earlier.header) != _epoch(header):
+            self.latest = latest = earlier = None
+        trusted = header.generation != self._distrusted
+        searcher = Searcher(Version(self._database, header, earlier, trusted), self._label)
+        if not is_older:  # as is a search from within a transaction that began earlier
+            self.latest = searcher
+        return searcher
+
+    def distrust(self) -> None:
+        """Serve this generation from the records alone, since its stored index is damaged."""
+
+        def mark(_: Transaction, header: Header) -> None:
+            with self._lock:
+                self._distrusted, self.latest = header.generation, None
+
+        self.shelf.read(mark)
+
+
+def _epoch(header: Header) -> tuple[int, int | None]:
+    return header.generation, header.dimension
+
+
+class Searcher:
+    """Every step sees only the rows that the request's filter allows."""
+
+    def __init__(self, version: Version, label: str) -> None:
+        self.version, self._label = version, label
+
+    def search(self, request: Request) -> list[Hit]:
+        """The whole search in one transaction, which lets it read only the final hits' windows."""
+        allowed = self._allowed_by(request)
+        rankings = self._rank(request, allowed, None)
+        chosen = pipeline.choose(request, rankings)
+        hits = hits_of(chosen)
+        if request.window:
+            for hit, found in zip(hits, chosen, strict=True):
+                hit.window = self._window(found, request.window, allowed)
+        return hits
+
+    def rankings(self, request: Request, known: Statistics | None = None) -> Rankings:
+        """All that `pipeline.finish` needs. Shards must be given their joint word statistics."""
+        allowed = self._allowed_by(request)
+        rankings = self._rank(request, allowed, known)
+        for found in rankings.dense + rankings.keyword if request.window else ():
+            if found.row.id not in rankings.windows:
+                rankings.windows[found.row.id] = self._window(found, request.window, allowed)
+        return rankings
+
+    def explain(self, request: Request) -> Explanation:
+        return self.version.snapshot().explain(*self._planned(request))
+
+    def candidates_among(self, ids: list[str], request: Request) -> set[str]:
+        slots = self.version.snapshot().candidates(*self._planned(request))
+        return set(self.stamps_of(slots[holds(self.version.with_ids(ids), slots)]))
+
+    def allowed(self, tree: Filter | None) -> Allowed:
+        """The live slots that pass a filter."""
+        live = self.version.live
+        return live if tree is None else Allowed.of(passing(self.version, tree, live.bitmap))
+
+    def matching(self, tree: Filter) -> Array:
+        """The slots that pass a filter, in ascending order."""
+        return members(self.allowed(tree).bitmap)
+
+    def stamps_of(self, slots: Array) -> dict[str, int]:
+        return self.version.database.read(
+            rows.stamps_of, self.version.slot_map.rows(slots).tolist()
+        )
+
+    def word_statistics(self, keys: Array) -> Statistics:
+        """How common the words of `words.question_keys` are, whatever the filter."""
+        (index, total), live = self.version.words(), self.version.live
+        return Statistics(live.size, total, bm25.holders(keys, index.parts, live.bitmap))
+
+    def _allowed_by(self, request: Request) -> Allowed:
+        header = self.version.header
+        if request.vector is not None and request.vector.shape[-1] != header.dimension:
+            header.terms.check_dimension(self._label, request.vector.shape[-1], "the query")
+        return self.allowed(request.filter)
+
+    def _planned(self, request: Request) -> tuple[Array, int, Any, Allowed]:
+        """A dense request as the arguments of a snapshot's search."""
+        assert request.vector is not None
+        allowed = self._allowed_by(request)
+        plan = plan_among(self.version.snapshot(), request.vector, request.recall, allowed)
+        return request.vector, request.k, plan, allowed
+
+    def _rank(self, request: Request, allowed: Allowed, known: Statistics | None) -> Rankings:
+        depth, mode, field = min(request.depth, allowed.size), request.mode, request.group_by
+        vector, dense, keyword = request.vector, [], []
+        top = self._top if field is None else partial(self._best_of_each_group, field)
+        if depth and mode == "maxsim":
+            assert vector is not None and field is not None
+            best = late_interaction.best(
+                self.version, vector, field, depth, request.recall, allowed
+            )
+            dense = with_groups(self._found(*best), field)
+        if depth and (mode == "dense" or (mode == "hybrid" and request.alpha > 0)):
+            assert vector is not None
+            dense = top(partial(self._nearest, vector, request.recall), depth, allowed)
+        if depth and (mode == "keyword" or (mode == "hybrid" and request.alpha < 1)):
+            assert request.text is not None
+            keyword = top(self._by_words(request.text, known), depth, allowed)
+        return Rankings(dense, keyword, {})
+
+    @staticmethod
+    def _top(rank: Ranker, k: int, allowed: Allowed) -> list[Found]:
+        return rank(k, allowed)
+
+    def _nearest(self, query: Array, recall: float, k: int, allowed: Allowed) -> list[Found]:
+        """The `k` nearest allowed rows, by exact score."""
+        snapshot = self.version.loaded_snapshot or self.version.snapshot()
+        plan = plan_among(snapshot, query, recall, allowed)
+        shortlist = np.sort(snapshot.shortlist(query, k, plan, allowed))
+        metric, ranked, step = snapshot.generation.config.metric, [], max(4096, 2 * k)
+        for start in range(0, len(shortlist), step):  # many copies of a row make a long shortlist
+            found = self.version.fetch(shortlist[start : start + step])
+            matrix = matrix_of([row.vector for row in found], len(query))
+            best, scores = vectors.rank(matrix, query, metric, k)
+            ranked += [
+                Found(score, found[i], vector)
+                for i, score, vector in zip(
+                    best.tolist(), scores.tolist(), matrix[best], strict=True
+                )
+            ]
+            if start:
+                ranked = sorted(ranked, key=lambda found: -found.score)[:k]
+        return ranked
+
+    def _by_words(self, question: str, known: Statistics | None) -> Ranker:
+        """Ranks by BM25, with this collection's own statistics unless others are given."""
+        keys, (index, _) = words.question_keys(question), self.version.words()
+        scores = bm25.scores_of(
+            keys, index.parts, index.lengths, known or self.word_statistics(keys)
+        )
+        return lambda k, among: self._found(
+            *bm25.best(scores, among.bitmap, max(1, min(k, among.size)))
+        )
+
+    def _found(self, slots: Array, scores: Array) -> list[Found]:
+        """Fetch the rows of a ranking."""
+        ascending = np.sort(slots)
+        found = self.version.fetch(ascending)
+        matrix = matrix_of([row.vector for row in found], self.version.header.dimension)
+        places = ascending.searchsorted(slots).tolist()
+        return [Found(s, found[i], matrix[i]) for s, i in zip(scores.tolist(), places, strict=True)]
+
+    def _best_of_each_group(self, field: Field, rank: Ranker, k: int, left: Allowed) -> list[Found]:
+        """Each round leaves out the groups already found, so a huge one cannot crowd out others."""
+        best: list[Found] = []
+        while True:
+            depth = 2 * (k - len(best)) + 8
+            ranking = with_groups(rank(depth, left), field)
+            best = best_distinct([*best, *ranking], k)
+            if len(best) == k or len(ranking) < depth:
+                return best
+            left = Allowed.of(passing(self.version, Not(_groups_of(ranking, field)), left.bitmap))
+
+    def _window(self, found: Found, reach: int, allowed: Allowed) -> tuple[Record, ...]:
+        """A row and its allowed neighbours in its document, in reading order."""
+        version = self.version
+        numbers = version.database.read(rows.neighbours, version.header, found.row, reach)
+        slots = version.slot_map.slots(np.sort(numbers))
+        by_number = {row.number: row for row in version.fetch(slots[holds(allowed.bitmap, slots)])}
+        in_order = [by_number[number] for number in numbers if number in by_number]
+        return tuple(records_of(in_order, version.header.dimension))
+
+
+def _groups_of(ranking: list[Found], field: Field) -> Filter:
+    """The filter for every row in the groups of these."""
+    alone = Condition(Attribute.ID, "in", frozenset(f.row.id for f in ranking if f.group is None))
+    groups: set[Any] = {found.group for found in ranking} - {None}
+    if field is not Attribute.SOURCE:
+        return Or((alone, Condition(field, "in", frozenset(groups))))
+    sources = defaultdict[str, set[Hashable]](set)
+    for owner, source in groups:
+        sources[owner].add(source)
+    documents = (
+        And(
+            (
+                Condition(field, "in", frozenset(own)),
+                Condition(Attribute.OWNER, "in", frozenset([owner or None])),
+            )
+        )
+        for owner, own in sources.items()
+    )
+    return Or((alone, *documents))

@@ -1,0 +1,127 @@
+"""One shard: an ordinary file's backend, with the extra steps that the coordinator joins up."""
+
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import NamedTuple
+
+from hei_store.core.bm25 import Statistics
+from hei_store.file.backend import FileBackend
+from hei_store.index.searcher import Searcher
+from hei_store.model.batches import Batch
+from hei_store.model.changes import Deletion, Update, Write
+from hei_store.model.checks import Array
+from hei_store.model.config import HEIConfig
+from hei_store.model.entries import KEPT, Entry, Wanted
+from hei_store.model.info import Terms
+from hei_store.model.request import Request
+from hei_store.model.rows import matrix_of
+from hei_store.retrieval.ranking import Found, Rankings
+from hei_store.storage import catalog, rows
+
+_LEAVING = "sharding/leaving"  # ids that a write in progress is putting on another shard
+_PAGE = 8192
+
+
+class Belongings(NamedTuple):
+    """What a collection holds besides its records."""
+
+    entries: dict[str, list[Entry]]
+    queries: Array | None
+
+
+class ShardFile(FileBackend):
+    def __init__(self, path: str, config: HEIConfig | None) -> None:
+        super().__init__(path, Path(path).parent.name, config, read_only=False)
+        self._deferring: int | None = None  # a thread
+
+    @contextmanager
+    def deferring(self) -> Iterator[None]:
+        """Leave this thread's indexing to `tend`, so that no other write has to wait for it."""
+        self._deferring = threading.get_ident()
+        try:
+            yield
+        finally:
+            self._deferring = None
+
+    @property
+    def _indexes_now(self) -> bool:
+        return self._deferring != threading.get_ident()
+
+    # Searching
+
+    def word_statistics(self, keys: Array) -> Statistics:
+        return self._read(Searcher.word_statistics, keys)
+
+    def rankings(self, request: Request, known: Statistics | None) -> Rankings:
+        dense, keyword, windows = self._read(Searcher.rankings, request, known)
+        return Rankings(list(map(_light, dense)), list(map(_light, keyword)), windows)
+
+    # Writing
+
+    def settle(self, dimension: int | None, model: str | None) -> Terms:
+        """Record the dimension and the model, where there is none yet. Return what now holds."""
+        return self._shelf.write(catalog.settle, dimension, model).terms
+
+    def store(self, change: Write) -> None:
+        if change.batch or change.replacing:
+            self.write(change, None)
+
+    def holding(self, ids: Sequence[str]) -> list[str]:
+        stamps = self._shelf.read(
+            lambda tx, header: rows.stamps_of(tx, rows.numbers_where(tx, header, "id", ids))
+        )
+        return list(stamps)
+
+    def try_update(self, change: Update) -> set[str]:
+        """Raise what updating this shard's share would. Return the ids of that share."""
+        stored = self._shelf.read(rows.by_id, change.batch.ids)
+        change.among(stored).applied_to(stored)
+        return set(stored)
+
+    def note_leaving(self, ids: list[str]) -> bool:
+        """Note which of these ids, bound for other shards, are here. Return whether any is."""
+        if held := self.holding(ids):
+            self.change_entries(_LEAVING, list(map(Entry, held)), [])
+        return bool(held)
+
+    def leaving(self) -> list[str]:
+        return [entry.key for entry in self.entries(_LEAVING, Wanted())]
+
+    def release(self, arrived: set[str]) -> None:
+        """Delete the leaving rows that have arrived elsewhere. The others stay."""
+        if leaving := self.leaving():
+            self.delete(Deletion(list(arrived.intersection(leaving))))
+            self.change_entries(_LEAVING, [], leaving)
+
+    # Copying
+
+    def page(self, start: int) -> tuple[Batch, Array, int]:
+        """Some rows as they are stored, from this number on, and the number to go on from."""
+        found = self._shelf.read(rows.following, start, _PAGE)
+        matrix = matrix_of([row.vector for row in found], self.terms().dimension)
+        return (
+            Batch.of([row[1:-1] for row in found]),
+            matrix,
+            found[-1].number + 1 if found else start,
+        )
+
+    def belongings(self) -> Belongings:
+        entries = {name: self.entries(name, Wanted()) for name in self.namespaces() if name != KEPT}
+        return Belongings(entries, self.calibration_queries())
+
+    def inherit(self, belongings: Belongings) -> None:
+        for namespace, entries in belongings.entries.items():
+            self.change_entries(namespace, entries, [])
+        if belongings.queries is not None:
+            self.calibrate(belongings.queries)
+
+    def back_up_into(self, folder: str) -> None:
+        assert self.path is not None
+        self.backup(Path(folder, self.path.name))
+
+
+def _light(found: Found) -> Found:
+    """Without the row's second copy of the vector."""
+    return found._replace(row=found.row._replace(vector=b""))
