@@ -1,10 +1,10 @@
-"""Opening the collection behind either framework's store."""
+"""Opening and closing the collection behind either framework's store."""
 
 import os
-from collections.abc import Iterable
-from contextlib import ExitStack
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from copy import copy
-from typing import Any, cast
+from typing import Any, Self, cast
 
 from hei_store.collection import Collection
 from hei_store.embedding.embedder import Embedder
@@ -12,7 +12,7 @@ from hei_store.model.config import DEFAULT_RECALL
 from hei_store.model.errors import InputError, StorageError
 
 type Location = str | os.PathLike[str] | Collection | None
-_OUR_NAMES = {  # for the arguments of other stores
+_OUR_NAMES = {  # what we call the arguments of other vector stores
     **dict.fromkeys(("persist_directory", "persist_dir", "folder_path", "db_file"), "path"),
     **dict.fromkeys(("uri", "connection"), "path"),
     **dict.fromkeys(("collection_name", "chroma_collection", "index_name"), "collection"),
@@ -29,6 +29,28 @@ _DEFAULTS = {
 }
 
 
+class Closing:
+    """Lets a `with` block call `close`."""
+
+    def close(self) -> None:
+        raise NotImplementedError
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+@contextmanager
+def closed_on_error[T: Closing | Collection](opened: T) -> Iterator[T]:
+    try:
+        yield opened
+    except BaseException:
+        opened.close()
+        raise
+
+
 def refuse_arguments(unknown: Iterable[str], model_argument: str) -> None:
     """Raise for any of these names, since ignoring a path would give a store in memory."""
     models = dict.fromkeys(("embedding", "embeddings", "embedding_function"), model_argument)
@@ -41,7 +63,7 @@ def refuse_arguments(unknown: Iterable[str], model_argument: str) -> None:
 def open_collection(
     path: Location, embedder: Embedder | None, **settings: Any
 ) -> tuple[Collection, bool]:
-    """The collection at `path`, or `path` itself if it is one, and whether it is ours to close."""
+    """Open `path`, unless it is already a collection. Also say if the caller must close it."""
     if not hasattr(path, "upsert"):
         return Collection(cast(str | None, path), embedder=embedder, **settings), True
     if settings != _DEFAULTS:
@@ -49,10 +71,9 @@ def open_collection(
     collection = cast(Collection, path)
     if embedder is None or collection.expect_model(embedder):
         return collection, False
-    with ExitStack() as on_error:
-        twin = on_error.enter_context(copy(collection))
+    # The caller's handle has another model to check, so this one gets a handle of its own.
+    with closed_on_error(copy(collection)) as twin:
         twin.use_model(embedder)
-        on_error.pop_all()
     return twin, True
 
 

@@ -13,6 +13,7 @@ from hei_store.adapters.langchain.claims import Listed, awaited
 from hei_store.adapters.langchain.documents import names_of
 from hei_store.adapters.langchain.sources import scope_of
 from hei_store.adapters.langchain.store import HEIVectorStore
+from hei_store.adapters.threaded import threaded
 from hei_store.collection import Collection
 from hei_store.model import owners
 from hei_store.model.checks import checked_text
@@ -193,33 +194,11 @@ class HEIRecordManager(RecordManager):
     async def aget_time(self) -> float:
         return self.get_time()
 
-    async def aupdate(
-        self,
-        keys: Sequence[str],
-        *,
-        group_ids: Sequence[str | None] | None = None,
-        time_at_least: float | None = None,
-    ) -> None:
-        await run_in_executor(
-            None, self.update, keys, group_ids=group_ids, time_at_least=time_at_least
-        )
-
     async def aexists(self, keys: Sequence[str]) -> list[bool]:
         found, claim = await run_in_executor(None, lambda: (self.exists(keys), awaited.get()))
         awaited.set(claim)  # the thread had only a copy of this task's context
         return found
 
-    async def alist_keys(
-        self,
-        *,
-        before: float | None = None,
-        after: float | None = None,
-        group_ids: Sequence[str] | None = None,
-        limit: int | None = None,
-    ) -> list[str]:
-        return await run_in_executor(
-            None, self.list_keys, before=before, after=after, group_ids=group_ids, limit=limit
-        )
-
-    async def adelete_keys(self, keys: Sequence[str]) -> None:
-        await run_in_executor(None, self.delete_keys, keys)
+    aupdate = threaded(update)
+    alist_keys = threaded(list_keys)
+    adelete_keys = threaded(delete_keys)

@@ -11,6 +11,7 @@ from numpy.typing import ArrayLike
 
 from hei_store.adapters.langchain.retriever import HEIRetriever
 from hei_store.adapters.langchain.search import Scored, Search, options_for, unscored
+from hei_store.adapters.threaded import threaded
 from hei_store.collection import Collection
 from hei_store.model.errors import InputError
 from hei_store.model.plain import mended
@@ -123,8 +124,4 @@ class Searchable(VectorStore):
             embedding, k, fetch_k=fetch_k, lambda_mult=lambda_mult, **kwargs
         )
 
-    async def asimilarity_search_with_score_by_vector(
-        self, embedding: ArrayLike, k: int = 4, **kwargs: Any
-    ) -> Scored:
-        search = self.similarity_search_with_score_by_vector
-        return await run_in_executor(None, search, embedding, k, **kwargs)
+    asimilarity_search_with_score_by_vector = threaded(similarity_search_with_score_by_vector)

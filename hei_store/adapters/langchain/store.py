@@ -1,7 +1,6 @@
 """`HEIVectorStore`: opening a collection for LangChain, and writing to it."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterable, Mapping, Sequence
 from copy import copy
 from dataclasses import replace
 from typing import Any, Self, cast
@@ -32,7 +31,14 @@ from hei_store.adapters.langchain.sources import (
     sources_named,
     sources_of,
 )
-from hei_store.adapters.opening import Location, open_collection, refuse_arguments
+from hei_store.adapters.opening import (
+    Closing,
+    Location,
+    closed_on_error,
+    open_collection,
+    refuse_arguments,
+)
+from hei_store.adapters.threaded import threaded
 from hei_store.model.batches import Batch
 from hei_store.model.checks import listed
 from hei_store.model.config import DEFAULT_RECALL, HEIConfig, Metric
@@ -42,7 +48,7 @@ Ids = Iterable[Any] | None
 Metadatas = Iterable[Mapping[str, Any] | None] | None
 
 
-class HEIVectorStore(Searchable):
+class HEIVectorStore(Searchable, Closing):
     """A LangChain vector store in one file, or in memory if there is no `path`.
 
     A file records which model made its vectors, and another is a `MismatchError`. That costs four
@@ -90,7 +96,7 @@ class HEIVectorStore(Searchable):
             create=create,
         )
         super().__init__(opened, embedding)
-        with _closed_on_error(self):
+        with closed_on_error(self):
             self._keys = agreed_keys(opened, self._keys)
 
     @property
@@ -132,7 +138,7 @@ class HEIVectorStore(Searchable):
     ) -> Self:
         """`from_texts` for pairs of a text and its vector."""
         options = _take_add_options(kwargs)
-        with _closed_on_error(cls(embedding, **kwargs)) as store:
+        with closed_on_error(cls(embedding, **kwargs)) as store:
             store.add_embeddings(text_embeddings, metadatas, ids, **options)
         return store
 
@@ -159,7 +165,7 @@ class HEIVectorStore(Searchable):
     @classmethod
     def _holding(cls, batch: Batch, embedding: Embeddings, kwargs: dict[str, Any]) -> Self:
         options = _take_add_options(kwargs)
-        with _closed_on_error(cls(embedding, **kwargs)) as store, resuming(store.collection, batch):
+        with closed_on_error(cls(embedding, **kwargs)) as store, resuming(store.collection, batch):
             store._add(batch, options)
         return store
 
@@ -167,7 +173,7 @@ class HEIVectorStore(Searchable):
     async def _aholding(cls, batch: Batch, embedding: Embeddings, kwargs: dict[str, Any]) -> Self:
         options = _take_add_options(kwargs)
         store = await run_in_executor(None, cls, embedding, **kwargs)
-        with _closed_on_error(store), resuming(store.collection, batch):
+        with closed_on_error(store), resuming(store.collection, batch):
             await store._aadd(batch, options)
         return store
 
@@ -215,15 +221,7 @@ class HEIVectorStore(Searchable):
         batch = await run_in_executor(None, batch_of_texts, texts, metadatas, ids)
         return await self._aadd(batch, kwargs)
 
-    async def aadd_embeddings(
-        self,
-        text_embeddings: Iterable[tuple[str, ArrayLike]],
-        metadatas: Metadatas = None,
-        ids: Ids = None,
-        **kwargs: Any,
-    ) -> list[str]:
-        add = self.add_embeddings
-        return await run_in_executor(None, add, text_embeddings, metadatas, ids, **kwargs)
+    aadd_embeddings = threaded(add_embeddings)
 
     def _load(self, batch: Batch, options: dict[str, Any]) -> Load:
         if (keys := self.source_key) != DEFAULT:
@@ -298,24 +296,9 @@ class HEIVectorStore(Searchable):
     def __getstate__(self) -> dict[str, Any]:
         return vars(self if self._owns_collection else copy(self))
 
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
-
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.collection!r})"
 
 
 def _take_add_options(kwargs: dict[str, Any]) -> dict[str, Any]:
     return {name: kwargs.pop(name) for name in ("batch_size", "replace_sources") if name in kwargs}
-
-
-@contextmanager
-def _closed_on_error[Store: "HEIVectorStore"](store: Store) -> Iterator[Store]:
-    try:
-        yield store
-    except BaseException:
-        store.close()
-        raise

@@ -1,6 +1,5 @@
 """The docstore, in the collection's file and in step with its records."""
 
-from asyncio import to_thread
 from collections.abc import Mapping, Sequence
 
 from llama_index.core.schema import BaseNode
@@ -11,6 +10,7 @@ from hei_store.adapters.llama_index.index_store import HEIIndexStore
 from hei_store.adapters.llama_index.kvstore import HEIKVStore, Value
 from hei_store.adapters.llama_index.nodes import document_of, node_of, stamp_of
 from hei_store.adapters.llama_index.versions import Leftovers
+from hei_store.adapters.threaded import threaded
 from hei_store.collection import Collection
 from hei_store.model.errors import InputError
 from hei_store.model.records import Record
@@ -155,35 +155,14 @@ class HEIDocumentStore(KVDocumentStore):
         if self._first_chunk(ref_doc_id):
             self._values.put(ref_doc_id, {"dropped": True}, self._metadata_collection)
 
-    async def async_add_documents(
-        self,
-        docs: Sequence[BaseNode],
-        allow_update: bool = True,
-        batch_size: int | None = None,
-        store_text: bool = True,
-    ) -> None:
-        await to_thread(self.add_documents, docs, allow_update, batch_size, store_text)
-
-    async def aset_document_hash(self, doc_id: str, doc_hash: str) -> None:
-        await to_thread(self.set_document_hash, doc_id, doc_hash)
-
-    async def aget_document(self, doc_id: str, raise_error: bool = True) -> BaseNode | None:
-        return await to_thread(self.get_document, doc_id, raise_error)
-
-    async def adocument_exists(self, doc_id: str) -> bool:
-        return await to_thread(self.document_exists, doc_id)
-
-    async def aget_document_hash(self, doc_id: str) -> str | None:
-        return await to_thread(self.get_document_hash, doc_id)
-
-    async def aget_all_document_hashes(self) -> dict[str, str]:
-        return await to_thread(self.get_all_document_hashes)
-
-    async def adelete_document(self, doc_id: str, raise_error: bool = True) -> None:
-        await to_thread(self.delete_document, doc_id, raise_error)
-
-    async def adelete_ref_doc(self, ref_doc_id: str, raise_error: bool = True) -> None:
-        await to_thread(self.delete_ref_doc, ref_doc_id, raise_error)
+    async_add_documents = threaded(add_documents)
+    aset_document_hash = threaded(set_document_hash)
+    aget_document = threaded(get_document)
+    adocument_exists = threaded(document_exists)
+    aget_document_hash = threaded(get_document_hash)
+    aget_all_document_hashes = threaded(get_all_document_hashes)
+    adelete_document = threaded(delete_document)
+    adelete_ref_doc = threaded(delete_ref_doc)
 
 
 def _missing(doc_id: str) -> InputError:

@@ -31,7 +31,8 @@ from hei_store.adapters.llama_index.retriever import (
 )
 from hei_store.adapters.llama_index.store import HEIVectorStore
 from hei_store.adapters.llama_index.versions import Leftovers
-from hei_store.adapters.opening import Location, check_writable
+from hei_store.adapters.opening import Closing, Location, check_writable
+from hei_store.adapters.threaded import threaded
 from hei_store.embedding.job import Job
 from hei_store.model.batches import check_records
 from hei_store.model.checks import listed, names, whole_number
@@ -40,7 +41,7 @@ from hei_store.model.plain import mended
 from hei_store.model.records import Record
 
 
-class HEIVectorStoreIndex(VectorStoreIndex):
+class HEIVectorStoreIndex(VectorStoreIndex, Closing):
     """Opens the index at `path`, or a new one in memory, and adds any `nodes` to it.
 
     Each write is all or nothing, and a document replaces any earlier one with its id. A file
@@ -335,11 +336,6 @@ class HEIVectorStoreIndex(VectorStoreIndex):
         ):
             self._docstore.delete_document(ref_doc_id, raise_error=False)
 
-    async def adelete_ref_doc(
-        self, ref_doc_id: str, delete_from_docstore: bool = False, **delete_kwargs: Any
-    ) -> None:
-        await to_thread(self.delete_ref_doc, ref_doc_id, delete_from_docstore, **delete_kwargs)
-
     def delete_nodes(
         self, node_ids: list[str], delete_from_docstore: bool = False, **delete_kwargs: Any
     ) -> None:
@@ -349,19 +345,11 @@ class HEIVectorStoreIndex(VectorStoreIndex):
         for key in node_ids if delete_from_docstore else ():
             self._docstore.delete_document(key, raise_error=False)
 
-    async def adelete_nodes(
-        self, node_ids: list[str], delete_from_docstore: bool = False, **delete_kwargs: Any
-    ) -> None:
-        await to_thread(self.delete_nodes, node_ids, delete_from_docstore, **delete_kwargs)
+    adelete_ref_doc = threaded(delete_ref_doc)
+    adelete_nodes = threaded(delete_nodes)
 
     def close(self) -> None:
         self._vector_store.close()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
 
 
 def _store_of(context: StorageContext, path: object, options: dict[str, Any]) -> HEIVectorStore:

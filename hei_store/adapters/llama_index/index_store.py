@@ -1,7 +1,5 @@
 """The index store, in the collection's file."""
 
-from asyncio import to_thread
-
 from llama_index.core.data_structs.data_structs import IndexDict, IndexLPG, IndexStruct
 from llama_index.core.data_structs.document_summary import IndexDocumentSummary
 from llama_index.core.graph_stores.types import VECTOR_SOURCE_KEY
@@ -10,6 +8,7 @@ from llama_index.core.storage.index_store.keyval_index_store import KVIndexStore
 
 from hei_store.adapters.llama_index.kvstore import HEIKVStore
 from hei_store.adapters.llama_index.nodes import node_of
+from hei_store.adapters.threaded import threaded
 from hei_store.collection import Collection
 
 DEFAULT_INDEX_ID = "default"
@@ -63,14 +62,9 @@ class HEIIndexStore(KVIndexStore):
             for record in self._records.get([key])
         )
 
-    async def async_index_structs(self) -> list[IndexStruct]:
-        return await to_thread(self.index_structs)
-
-    async def aget_index_struct(self, struct_id: str | None = None) -> IndexStruct | None:
-        return await to_thread(self.get_index_struct, struct_id)
-
-    async def async_add_index_struct(self, index_struct: IndexStruct) -> None:
-        await to_thread(self.add_index_struct, index_struct)
+    async_index_structs = threaded(index_structs)
+    aget_index_struct = threaded(get_index_struct)
+    async_add_index_struct = threaded(add_index_struct)
 
 
 def blank() -> IndexDict:

@@ -1,6 +1,5 @@
 """LlamaIndex's key-value interface, on a collection's entries."""
 
-from asyncio import to_thread
 from enum import Enum
 from typing import Any
 
@@ -11,6 +10,7 @@ from llama_index.core.storage.kvstore.types import (
 )
 from pydantic import AnyUrl
 
+from hei_store.adapters.threaded import threaded
 from hei_store.collection import Collection
 from hei_store.model import metadata
 from hei_store.model.entries import Entries, Entry
@@ -68,25 +68,11 @@ class HEIKVStore(BaseKVStore):
     def delete_all(self, keys: list[str], collection: str = DEFAULT_COLLECTION) -> int:
         return self._entries(collection).delete(keys) if keys else 0
 
-    async def aput(self, key: str, val: Value, collection: str = DEFAULT_COLLECTION) -> None:
-        await to_thread(self.put, key, val, collection)
-
-    async def aput_all(
-        self,
-        kv_pairs: list[tuple[str, Value]],
-        collection: str = DEFAULT_COLLECTION,
-        batch_size: int = DEFAULT_BATCH_SIZE,
-    ) -> None:
-        await to_thread(self.put_all, kv_pairs, collection)
-
-    async def aget(self, key: str, collection: str = DEFAULT_COLLECTION) -> Value | None:
-        return await to_thread(self.get, key, collection)
-
-    async def aget_all(self, collection: str = DEFAULT_COLLECTION) -> dict[str, Value]:
-        return await to_thread(self.get_all, collection)
-
-    async def adelete(self, key: str, collection: str = DEFAULT_COLLECTION) -> bool:
-        return await to_thread(self.delete, key, collection)
+    aput = threaded(put)
+    aput_all = threaded(put_all)
+    aget = threaded(get)
+    aget_all = threaded(get_all)
+    adelete = threaded(delete)
 
 
 def _plain(value: Any) -> Any:

@@ -1,7 +1,6 @@
 """`HEIVectorStore`: a collection behind LlamaIndex's vector store interface."""
 
 import os
-from asyncio import to_thread
 from collections.abc import Sequence
 from copy import deepcopy
 from pathlib import Path
@@ -34,7 +33,8 @@ from hei_store.adapters.llama_index.graphs import HEIGraphStore, HEIPropertyGrap
 from hei_store.adapters.llama_index.index_store import HEIIndexStore
 from hei_store.adapters.llama_index.nodes import node_of, records_of
 from hei_store.adapters.llama_index.search import search
-from hei_store.adapters.opening import Location, open_collection, refuse_arguments
+from hei_store.adapters.opening import Closing, Location, open_collection, refuse_arguments
+from hei_store.adapters.threaded import threaded
 from hei_store.collection import Collection
 from hei_store.model.checks import checked_text, names
 from hei_store.model.config import DEFAULT_RECALL, HEIConfig, Metric
@@ -42,7 +42,7 @@ from hei_store.model.errors import InputError
 from hei_store.runtime.staging import staged
 
 
-class HEIVectorStore(BasePydanticVectorStore):
+class HEIVectorStore(BasePydanticVectorStore, Closing):
     """A LlamaIndex vector store in one file, or in memory if there is no `path`.
 
     Given the `embed_model`, the store records which model made its vectors, and another is a
@@ -190,31 +190,12 @@ class HEIVectorStore(BasePydanticVectorStore):
         """Delete every node, and empty the docstore and the index store."""
         self.client.clear()
 
-    async def async_add(self, nodes: Sequence[BaseNode], **kwargs: Any) -> list[str]:
-        return await to_thread(self.add, nodes, **kwargs)
-
-    async def aquery(self, query: VectorStoreQuery, **kwargs: Any) -> VectorStoreQueryResult:
-        return await to_thread(self.query, query, **kwargs)
-
-    async def aget_nodes(
-        self,
-        node_ids: list[str] | None = None,
-        filters: NodeFilter = None,
-        *,
-        embeddings: bool = False,
-    ) -> list[BaseNode]:
-        return await to_thread(self.get_nodes, node_ids, filters, embeddings=embeddings)
-
-    async def adelete(self, ref_doc_id: str, **delete_kwargs: Any) -> None:
-        await to_thread(self.delete, ref_doc_id, **delete_kwargs)
-
-    async def adelete_nodes(
-        self, node_ids: list[str] | None = None, filters: NodeFilter = None, **delete_kwargs: Any
-    ) -> None:
-        await to_thread(self.delete_nodes, node_ids, filters, **delete_kwargs)
-
-    async def aclear(self) -> None:
-        await to_thread(self.clear)
+    async_add = threaded(add)
+    aquery = threaded(query)
+    aget_nodes = threaded(get_nodes)
+    adelete = threaded(delete)
+    adelete_nodes = threaded(delete_nodes)
+    aclear = threaded(clear)
 
     def persist(self, persist_path: str, fs: AbstractFileSystem | None = None) -> None:
         """Save an in-memory store as `persist_path` with the suffix .hei. A file is always saved.
@@ -249,12 +230,6 @@ class HEIVectorStore(BasePydanticVectorStore):
     def close(self) -> None:
         if self._owns_client:
             self.client.close()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy has a handle of its own on the same collection."""

@@ -1,0 +1,18 @@
+"""The async forms of blocking methods, which both frameworks ask for."""
+
+from asyncio import to_thread
+from collections.abc import Callable, Coroutine
+from functools import wraps
+from typing import Any, Concatenate
+
+
+def threaded[S, **P, T](
+    method: Callable[Concatenate[S, P], T],
+) -> Callable[Concatenate[S, P], Coroutine[Any, Any, T]]:
+    """An async method that runs `method`, or a subclass's override of it, on another thread."""
+
+    @wraps(method)
+    async def run(self: S, /, *args: P.args, **kwargs: P.kwargs) -> T:
+        return await to_thread(getattr(self, method.__name__), *args, **kwargs)
+
+    return run
