@@ -1,14 +1,14 @@
 """Opening and closing the collection behind either framework's store."""
 
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from copy import copy
-from typing import Any, Self, cast
+from typing import Self, TypedDict, cast
 
 from hei_store.collection import Collection
 from hei_store.embedding.embedder import Embedder
-from hei_store.model.config import DEFAULT_RECALL
+from hei_store.model.config import HEIConfig, Metric
 from hei_store.model.errors import InputError, StorageError
 
 type Location = str | os.PathLike[str] | Collection | None
@@ -19,14 +19,16 @@ _OUR_NAMES = {  # what we call the arguments of other vector stores
     "table_name": "collection",
     **dict.fromkeys(("collection_metadata", "distance_strategy"), "metric"),
 }
-_DEFAULTS = {
-    "name": "default",
-    "recall": DEFAULT_RECALL,
-    "metric": None,
-    "config": None,
-    "read_only": False,
-    "create": True,
-}
+
+
+class Settings(TypedDict, total=False):
+    """The arguments that a store passes on to `Collection`."""
+
+    recall: float
+    metric: Metric | None
+    config: HEIConfig | None
+    read_only: bool
+    create: bool
 
 
 class Closing:
@@ -51,22 +53,23 @@ def closed_on_error[T: Closing | Collection](opened: T) -> Iterator[T]:
         raise
 
 
-def refuse_arguments(unknown: Iterable[str], model_argument: str) -> None:
-    """Raise for any of these names, since ignoring a path would give a store in memory."""
+def refuse_unknown(settings: Settings, model_argument: str) -> None:
+    """Raise for an argument that is not a setting. Ignoring a path would lose the user's data."""
     models = dict.fromkeys(("embedding", "embeddings", "embedding_function"), model_argument)
-    for name in unknown:
+    for name in sorted(settings.keys() - Settings.__optional_keys__):
         ours = (_OUR_NAMES | models).get(name)
         remedy = f" Use {ours}= instead." if ours else ""
         raise InputError(f"HEIVectorStore has no argument {name!r}.{remedy}")
 
 
 def open_collection(
-    path: Location, embedder: Embedder | None, **settings: Any
+    path: Location, name: str, embedder: Embedder | None, settings: Settings
 ) -> tuple[Collection, bool]:
     """Open `path`, unless it is already a collection. Also say if the caller must close it."""
     if not hasattr(path, "upsert"):
-        return Collection(cast(str | None, path), embedder=embedder, **settings), True
-    if settings != _DEFAULTS:
+        return Collection(cast(str | None, path), name, embedder=embedder, **settings), True
+    defaults = Collection.__init__.__kwdefaults__ or {}
+    if name != "default" or any(value != defaults[key] for key, value in settings.items()):
         raise InputError(f"{path!r} is already open. Give its settings when opening it.")
     collection = cast(Collection, path)
     if embedder is None or collection.expect_model(embedder):

@@ -3,16 +3,14 @@
 from asyncio import to_thread
 from collections.abc import Callable, Coroutine
 from functools import wraps
-from typing import Any, Concatenate
+from typing import Any
 
 
-def threaded[S, **P, T](
-    method: Callable[Concatenate[S, P], T],
-) -> Callable[Concatenate[S, P], Coroutine[Any, Any, T]]:
+def threaded[T](method: Callable[..., T]) -> Callable[..., Coroutine[Any, Any, T]]:
     """An async method that runs `method`, or a subclass's override of it, on another thread."""
 
     @wraps(method)
-    async def run(self: S, /, *args: P.args, **kwargs: P.kwargs) -> T:
+    async def run(self: object, /, *args: Any, **kwargs: Any) -> T:
         return await to_thread(getattr(self, method.__name__), *args, **kwargs)
 
     return run

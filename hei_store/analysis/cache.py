@@ -11,8 +11,9 @@ from hei_store.embedding.local import LocalModel
 from hei_store.model.checks import Array
 from hei_store.model.errors import StorageError
 from hei_store.runtime.progress import Progress
+from hei_store.runtime.staging import staged
 
-_BATCH, _SAVE_EVERY = 512, 32  # texts, and batches
+_BATCH, _SAVE_EVERY = 512, 32  # texts in a batch, and batches between saves
 
 
 def embed_cached(model: LocalModel, texts: Sequence[str], folder: Path | None, name: str) -> Array:
@@ -52,13 +53,10 @@ def _load(stem: Path) -> tuple[list[str], list[Array]]:
 
 def _save(stem: Path, texts: list[str], vectors: Array) -> None:
     """Vectors go first and only grow, so the pair is usable wherever this stops."""
-    draft = stem.with_suffix(".part")
     try:
-        stem.parent.mkdir(parents=True, exist_ok=True)
-        with draft.open("wb") as file:
+        with staged(stem.with_suffix(".npy")) as draft, draft.open("wb") as file:
             np.save(file, vectors)
-        draft.replace(stem.with_suffix(".npy"))
-        draft.write_text(json.dumps(texts))
-        draft.replace(stem.with_suffix(".json"))
+        with staged(stem.with_suffix(".json")) as draft:
+            draft.write_text(json.dumps(texts))
     except OSError as error:
         raise StorageError(f"Cannot write the cache {stem}: {error}") from error

@@ -19,7 +19,7 @@ from hei_store.model.config import HEIConfig, View
 
 _POOL_QUERIES = 1000
 _EVEN, _SKEWED = 0.95, 0.85  # normalised entropies; the paper's two models lie on either side
-_ENOUGH_SELECTIONS = 8  # a feature; with fewer, chance alone makes the use look uneven
+_ENOUGH_SELECTIONS = 8  # for each feature; with fewer, chance alone makes the use look uneven
 _COLUMNS = "View", "Features", "Entropy", "Normalised", "Gini", "CV", "Unused"
 _LIST_COLUMNS = "View", "Lists", "Mean size", "Median", "p99", "Longest", "Pool", "Predicted"
 
@@ -139,7 +139,7 @@ def diagnose(
 
 
 def _learned_studies(config: HEIConfig, views: tuple[View, ...], vectors: Array) -> list[_Study]:
-    config = replace(config, views=views, stage1="overlap")  # which learns at any size
+    config = replace(config, views=views, stage1="overlap")  # this stage 1 learns at any size
     rows, dimension = vectors.shape
     config.check_fits(dimension, rows)
     generation, codes = Generation.learn(config, vectors)
@@ -163,7 +163,7 @@ def _study(name: str, fitted: FittedView, features: Array) -> _Study:
 
 
 def _sharing(selections: Array, counts: Array, queries: Array, r: int) -> Array:
-    """Two rows share a hyperedge exactly when they share `r` features."""
+    """For each query, which rows share a hyperedge with it: those that share `r` features."""
     rows, k = selections.shape
     users = np.split(selections.ravel().argsort(kind="stable") // k, counts.cumsum()[:-1])
     shared = (np.bincount(np.concatenate([users[f] for f in q]), minlength=rows) for q in queries)
@@ -171,8 +171,8 @@ def _sharing(selections: Array, counts: Array, queries: Array, r: int) -> Array:
 
 
 def _chance_of_sharing_none(shares: Array, queries: Array, view: View) -> Array:
-    """The paper's estimate: a hyperedge's part of the postings is as the product of its shares."""
-    sums = np.ones(len(shares) + 1)  # of the products of every n of the first i shares
+    """The paper's estimate, in which a posting list grows with the product of its features' use."""
+    sums = np.ones(len(shares) + 1)  # after n rounds, [i] sums the products of n of the first i
     for _ in range(view.r):
         sums = np.append(0, np.cumsum(shares * sums[:-1]))
     parts = shares[queries[:, subsets(view.k, view.r)]].prod(2) / sums[-1]

@@ -10,7 +10,7 @@ import zlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from hei_store.model.checks import whole_number
 from hei_store.model.errors import InputError, NotFoundError
@@ -34,11 +34,6 @@ class Labels:
 
     def __repr__(self) -> str:
         return f"<Labels: {len(self.queries):,} queries, {len(self.documents):,} documents>"
-
-
-class _Row(NamedTuple):
-    line: int
-    cells: dict[str, str]  # by the header's names, in lower case
 
 
 def read_beir(folder: str | os.PathLike[str], split: str | None = None) -> Labels:
@@ -171,7 +166,10 @@ def _lines(path: Path) -> Iterator[str]:
         raise InputError(f"Cannot read {path}: {error}") from error
 
 
-def _table(path: Path, needed: Sequence[str], dialect: type[csv.Dialect]) -> Iterator[_Row]:
+def _table(
+    path: Path, needed: Sequence[str], dialect: type[csv.Dialect]
+) -> Iterator[tuple[int, dict[str, str]]]:
+    """Each line's number, and its cells by the header's names in lower case."""
     separator = "commas" if dialect.delimiter == "," else "tabs"
     reader = csv.reader(_lines(path), dialect, strict=True, skipinitialspace=separator == "commas")
     filled = (cells for cells in reader if "".join(cells).strip())
@@ -189,7 +187,7 @@ def _table(path: Path, needed: Sequence[str], dialect: type[csv.Dialect]) -> Ite
                     f"{path}, line {reader.line_num}: expected {len(header)} cells separated by"
                     f" {separator}, found {len(cells)}."
                 )
-            yield _Row(reader.line_num, {n: c for n, c in zip(header, cells, strict=False) if n})
+            yield reader.line_num, {n: c for n, c in zip(header, cells, strict=False) if n}
     except csv.Error as error:
         raise InputError(f"{path}, line {reader.line_num}: {error}.") from error
 

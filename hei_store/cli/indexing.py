@@ -52,14 +52,14 @@ def index(
         try:
             collection = stack.enter_context(Collection(store, name, create=False))
         except NotFoundError:
-            collection = stack.enter_context(Collection())  # stands in, in memory
+            collection = stack.enter_context(Collection())  # an empty one in memory, for now
         chosen = model_for(collection, model, query_prompt, passage_prompt, device)
         if collection.path is None and not dry_run:
             Splitter(chosen, chunk_tokens).check()  # so that a mistake leaves no empty store
             collection = stack.enter_context(Collection(store, name))
         if query_prompt is not None or passage_prompt is not None:
             collection.use_model(chosen.embedder)
-            if not dry_run:  # now, so that an interrupted run can resume without them
+            if not dry_run:  # saved first, so that a rerun need not repeat them
                 remember_prompts(collection, chosen)
         report = sync_folder(
             collection,

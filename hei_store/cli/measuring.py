@@ -80,19 +80,13 @@ def _lines(file: Path) -> list[str]:
 
 
 def _relevance(path: Path, model: LocalModel, k: int, recall: float | None) -> Relevance:
-    import numpy as np
-
     from hei_store import analysis
-    from hei_store.ingest.vectors import BATCH
+    from hei_store.analysis.cache import embed_cached
 
     labels = analysis.read_beir(path) if path.is_dir() else analysis.read_pairs(path)
-    texts, parts = list(labels.documents.values()), []
-    with output.bar("Embedding") as tell:
-        for start in range(0, len(texts), BATCH):
-            tell(start, len(texts))
-            parts.append(model.embed_passages(texts[start : start + BATCH]))
+    passages = embed_cached(model, list(labels.documents.values()), None, "documents")
     queries = model.embed_queries(list(labels.queries.values()))
-    return analysis.evaluate_relevance(np.vstack(parts), labels, queries, k=k, recall=recall)
+    return analysis.evaluate_relevance(passages, labels, queries, k=k, recall=recall)
 
 
 def diagnose(

@@ -59,7 +59,7 @@ def model_for(
 
 
 def _is_class_name(name: str) -> bool:
-    """What an adapter records for a model that has no name. A few models, as LaBSE, look alike."""
+    """Whether an adapter recorded a nameless model's class, and not a real name such as LaBSE."""
     if not name.isidentifier():
         return False
     with suppress(ImportError, ValueError):

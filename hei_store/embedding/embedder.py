@@ -16,8 +16,8 @@ from hei_store.model.checks import Array, as_floats
 from hei_store.model.errors import InputError
 
 BATCH = 256  # texts for each call of a model, and about the most work that an interruption loses
-# The probes are part of the file format. The long one changes subject as it goes, so that a model
-# which truncates it at another length gives another vector.
+# A fingerprint is the vectors of these two test texts, so they are part of the file format.
+# The long one keeps changing subject, so truncating it at another length gives another vector.
 _SHORT = "Where do swallows spend the winter?"
 _LONG = " ".join(
     " ".join([sentence] * 8)
@@ -29,12 +29,12 @@ _LONG = " ".join(
         "Glaciers carved these valleys during the last of the great ice ages.",
     )
 )
-_PROBES = "a short passage", "a long passage", "a short query", "a long query"
+_TESTS = "a short passage", "a long passage", "a short query", "a long query"
 _LEAST_COSINE, _NORM_TOLERANCE = 0.995, 0.02  # wide enough for half precision and API jitter
 
 
 def difference(ours: Array, theirs: Array, norms_matter: bool) -> str | None:
-    """How a second vector for one text differs from the first, if by more than noise."""
+    """How two vectors of one text differ, if by more than noise. {} stands for the text."""
     if ours.shape != theirs.shape:
         return f"gives {len(theirs)} dimensions"
     ours, theirs = ours.astype(float), theirs.astype(float)
@@ -48,7 +48,7 @@ def difference(ours: Array, theirs: Array, norms_matter: bool) -> str | None:
 
 class Fingerprint(NamedTuple):
     name: str
-    vectors: Array  # float32, one row for each of `_PROBES`; zeros for a long one that was refused
+    vectors: Array  # float32, one row for each of `_TESTS`; zeros for a long one that was refused
 
     def dumps(self) -> str:
         packed = base64.b64encode(self.vectors.astype("<f4").tobytes()).decode()
@@ -58,14 +58,14 @@ class Fingerprint(NamedTuple):
     def loads(cls, text: str) -> Self:
         fields = json.loads(text)
         vectors = np.frombuffer(base64.b64decode(fields["vectors"]), "<f4")
-        return cls(fields["name"], vectors.reshape(len(_PROBES), -1))
+        return cls(fields["name"], vectors.reshape(len(_TESTS), -1))
 
     def difference(self, other: Fingerprint, norms_matter: bool) -> str | None:
         """How the other model differs from this one, in words; None if it is the same."""
-        for probe, ours, theirs in zip(_PROBES, self.vectors, other.vectors, strict=True):
-            refused = "long" in probe and not (ours.any() and theirs.any())
+        for test, ours, theirs in zip(_TESTS, self.vectors, other.vectors, strict=True):
+            refused = "long" in test and not (ours.any() and theirs.any())
             if not refused and (found := difference(ours, theirs, norms_matter)):
-                return found.format(probe)
+                return found.format(test)
         return None
 
 
@@ -87,7 +87,7 @@ class Embedder:
 
     @cached_property
     def fingerprint(self) -> Fingerprint:
-        """The model may refuse the long probe, if it does so twice. Any other error is raised."""
+        """Embed the test texts. The long one is left out if it fails twice; other errors raise."""
         long: ArrayLike | None
         try:
             short, long = self.passages([_SHORT, _LONG])
@@ -114,7 +114,7 @@ class Embedder:
         return embedder
 
     def portable(self) -> Embedder:
-        """What another process needs to recognise this model, even if the model cannot go there."""
+        """A form for another process: the fingerprint, or the model if that saves calling it."""
         if "fingerprint" not in vars(self):
             with suppress(pickle.PicklingError, TypeError, AttributeError):
                 pickle.dumps(self)

@@ -29,13 +29,16 @@ PAGE = 2048  # vectors in memory at once
 LIFETIME = 7 * 24 * 3600  # seconds for which vectors are kept after the last attempt at them
 _BYTES_IN_MEMORY = 2**23
 _TRIES = 100
-_HEAD = 128  # bytes, of JSON; then come a tag for each row, and the matrix
+_HEAD = 128  # a file has this many bytes of JSON, then a tag for each row, then the matrix
 # A row counts only if its sum is right, since a power cut may leave any part of the file unwritten.
 _TAG = np.dtype([("key", f"V{KEY_BYTES}"), ("sum", "<u8")])
 
 
 class Journal:
-    """A matrix that is filled in any order, in a file at `path` or else in a temporary one."""
+    """A matrix that is filled in any order, in a file at `path` or else in a temporary one.
+
+    `run` is a random label by which a retry can tell which kept vectors came from one model.
+    """
 
     def __init__(self, file: IO[bytes], path: Path | None, rows: int, dimension: int, run: str):
         self._file, self._path, self._shape, self._run = file, path, (rows, dimension), run
@@ -48,7 +51,7 @@ class Journal:
 
     @classmethod
     def beside(cls, collection: Collection, rows: int, dimension: int) -> Self:
-        """One that `recover` finds, or a temporary one if there can be none beside the store."""
+        """A journal beside the store, where `recover` looks. Failing that, a temporary one."""
         if (folder := _folder_of(collection)) is not None:
             run = os.urandom(8).hex()
             path = folder / f"{_prefix_of(collection)}{run}"
@@ -87,7 +90,7 @@ class Journal:
     def keep(self, collection: Collection) -> None:
         """Move the finished rows into the collection. If it cannot take them now, they stay."""
         try:
-            with suppress(NotFoundError):  # it has been dropped
+            with suppress(NotFoundError):  # the collection has been dropped
                 for first in range(0, self._shape[0], PAGE):
                     if entries := self._entries(first, collection):
                         collection.entries(KEPT).put(entries)
@@ -133,7 +136,7 @@ def expire(collection: Collection) -> None:
 
 
 def recover(collection: Collection) -> None:
-    """Keep what is in the collection's journals that killed processes have left."""
+    """Move into the collection the vectors in any journals that killed processes have left."""
     if collection.read_only or (folder := _folder_of(collection)) is None or not folder.exists():
         return
     for path in folder.glob(f"{_prefix_of(collection)}*"):
@@ -149,6 +152,7 @@ def recover(collection: Collection) -> None:
 
 
 def _sums(vectors: Array) -> Array:
+    """A checksum for each row. It is never 0, which marks a row that was not written."""
     sums: Array = vectors.view(np.uint32).sum(axis=1, dtype=np.uint64) + 1
     return sums
 
@@ -163,7 +167,7 @@ def _prefix_of(collection: Collection) -> str:
 
 
 def _created(path: Path, mode: int) -> IO[bytes] | None:
-    """A new journal, locked. Others remove one that is not locked, and the folder if empty."""
+    """Create and lock a journal, trying again if another process's `recover` removes it first."""
     for _ in range(_TRIES):
         with suppress(FileExistsError):
             path.parent.mkdir(mode | (mode & 0o444) >> 2)
@@ -177,7 +181,7 @@ def _created(path: Path, mode: int) -> IO[bytes] | None:
 
 
 def _locked(file: IO[bytes]) -> bool:
-    """Take a journal, unless a living process has it or has just removed it."""
+    """Lock a journal, unless a living process has it or has just removed it."""
     import fcntl
 
     try:

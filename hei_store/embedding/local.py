@@ -18,13 +18,8 @@ DEFAULT_MODEL = "sentence-transformers/all-MiniLM-L6-v2"
 DEFAULT_RERANKER = "cross-encoder/ms-marco-MiniLM-L6-v2"
 
 
-def _full_name(name: str | os.PathLike[str]) -> str:
-    """A folder's absolute path, which survives a change of directory, or else a hub name."""
-    return str(Path(name).resolve()) if Path(name).is_dir() else os.fspath(name)
-
-
 def _is_downloaded(repository: str, reranker: bool) -> bool:
-    """Whether the cache has all that would not be missed: part of a model can load as another."""
+    """Whether the download finished. Half of a model can load without error, and be wrong."""
     from huggingface_hub import try_to_load_from_cache
 
     def cached(file: str) -> Any:
@@ -48,7 +43,7 @@ def _load(
     with needs_extra("sentence-transformers"):
         import sentence_transformers
     load = getattr(sentence_transformers, kind)
-    # Asking the hub for news takes a dozen requests, and minutes of retries if it is unreachable.
+    # Checking the hub for updates takes a dozen requests, or minutes if it is unreachable.
     with suppress(OSError, TypeError, ValueError):
         names = [name] if "/" in name else [name, f"{load.default_huggingface_organization}/{name}"]
         if any(_is_downloaded(one, kind == "CrossEncoder") for one in names):
@@ -60,10 +55,12 @@ def _load(
 
 
 class _Local:
-    """A model that loads on first use. A copy or a pickle leaves the weights out, and loads too."""
+    """A model that loads on first use. A copy or a pickle has no weights, and loads its own."""
 
     def __init__(self, name: str | os.PathLike[str], device: str | None) -> None:
-        self.name, self.device = _full_name(name), device
+        # A folder's absolute path survives a change of directory. Anything else is a hub name.
+        self.name = str(Path(name).resolve()) if Path(name).is_dir() else os.fspath(name)
+        self.device = device
         self._transformer: Any = None
         self._lock = threading.RLock()  # a tokenizer serves one thread at a time
 

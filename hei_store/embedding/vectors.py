@@ -10,6 +10,8 @@ import numpy as np
 
 from hei_store.model.checks import Array, as_floats
 
+NO_VECTOR = np.empty(0, np.float32)  # of a record that is yet to be embedded
+
 
 def floats_of(values: Any, what: str) -> Array:
     """`as_floats`, but a flat list is read by `struct`, which is three times as fast as NumPy."""

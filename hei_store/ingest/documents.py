@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Any
 
 from hei_store.collection import Collection
 from hei_store.embedding.embedder import Embedder
-from hei_store.ingest.engine import Source, Sync, SyncReport, digest
-from hei_store.ingest.vectors import NO_VECTOR
+from hei_store.embedding.vectors import NO_VECTOR
+from hei_store.ingest.engine import Source, Sync, SyncReport, digest_of
 from hei_store.model.batches import check_records
 from hei_store.model.checks import as_floats, checked_text, listed, names
 from hei_store.model.errors import InputError
@@ -47,16 +47,17 @@ def sync(
         if count > 1:
             raise InputError(f"The id {key!r} is given {count} times.")
     chunks: dict[str, list[Record]] = {}
-    contents: dict[str, list[str]] = {}
+    contents: dict[str, list[str]] = {}  # a digest of each chunk, by source
     for row, (record, fields) in enumerate(zip(records, check_records(records), strict=True)):
         vector = NO_VECTOR if record.vector is None else as_floats(record.vector, f"Row {row}")
         if record.source is None:
             raise InputError(f"Row {row} has no source.")
         if record.text is None and not vector.size:
             raise InputError(f"Row {row} has neither a text nor a vector.")
-        chunks.setdefault(record.source, []).append(replace(record, vector=vector))
-        contents.setdefault(record.source, []).append(digest(tuple(fields), vector.tobytes()))
-    sources = [Source(key, digest(contents[key]), chunks[key].copy) for key in chunks]
+        chunk = record if vector is record.vector else replace(record, vector=vector)
+        chunks.setdefault(record.source, []).append(chunk)
+        contents.setdefault(record.source, []).append(digest_of(tuple(fields), vector.tobytes()))
+    sources = [Source(key, digest_of(contents[key]), chunks[key].copy) for key in chunks]
     payloads = any(record.payload for record in records)
     run = Sync(collection, owner, dry_run=dry_run, payloads=payloads, check_model=check_model)
     return run.run(sources, embedder, kept.__contains__)
@@ -71,20 +72,19 @@ def sync_documents(
     dry_run: bool = False,
 ) -> SyncReport:
     """`sync` for LangChain's documents, already split, each with the store's `source_key`."""
-    from hei_store.adapters.langchain import embedder_of, records_of
-    from hei_store.adapters.langchain.documents import source_of
+    from hei_store.adapters.langchain import embedder_of
+    from hei_store.adapters.langchain.documents import checked_documents, name_of, source_of
     from hei_store.adapters.langchain.sources import sources_named
 
     if store.embeddings is None:
         raise InputError("The store needs an embedding model to sync documents.")
-    documents, keys = listed("documents", documents), store.source_key
-    records = records_of(documents)
-    for row, (record, document) in enumerate(zip(records, documents, strict=True)):
-        record.id = "" if document.id is None else record.id
-        record.source = source_of(record.metadata, keys)
-        if record.source is None:
+    records, keys = [], store.source_key
+    for row, document in enumerate(checked_documents(documents)):
+        if (source := source_of(document.metadata, keys)) is None:
             wanted = " and ".join(f'metadata["{key}"]' for key in keys)
             raise InputError(f"Row {row} has no source. Set {wanted}.")
+        key = name_of(document.id) or ""
+        records.append(Record(key, NO_VECTOR, document.page_content, document.metadata, source))
     keep = sources_named(store.collection, keys, "keep", keep)
     embedder = embedder_of(store.embeddings)
     return sync(

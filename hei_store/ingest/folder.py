@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 from hei_store.collection import Collection
 from hei_store.embedding.local import LocalModel
+from hei_store.embedding.vectors import NO_VECTOR
 from hei_store.ingest.engine import (
     LEDGER,
     OnProgress,
@@ -18,21 +19,22 @@ from hei_store.ingest.engine import (
     Sync,
     SyncReport,
     UnreadableError,
-    digest,
+    digest_of,
 )
+from hei_store.ingest.hashes import FileHashes
 from hei_store.ingest.readers import READERS, check_encoding
 from hei_store.ingest.splitting import Splitter
-from hei_store.ingest.vectors import NO_VECTOR
 from hei_store.model.checks import names
 from hei_store.model.entries import Entry
 from hei_store.model.errors import InputError, MissingExtraError, NotFoundError
 from hei_store.model.records import Record
 
 _OWNER = "folder:"  # followed by the folder's absolute path
-_OPTIONS = "folders"  # the namespace of entries that hold each folder's `_Options`
+_OPTIONS = "folders"  # the namespace of entries that hold each folder's `_Remembered`
+_HASHES = "hashes:"  # this and a folder's path make the namespace of its `FileHashes`
 
 
-class _Options(NamedTuple):
+class _Remembered(NamedTuple):
     exclude: list[str]
     chunk_tokens: int | None = None
     encoding: str | None = None
@@ -53,8 +55,10 @@ def sync_folder(
 ) -> SyncReport:
     """Make the collection hold the folder's Markdown, text, reStructuredText, HTML and PDF files.
 
-    Files are compared by content, and the model is loaded only if one has changed. A file or
-    subfolder that cannot be read is listed in the report's `failed`, and keeps its stored chunks.
+    Files are compared by content, but one that nothing has touched is not read again. The model is
+    loaded only if one has changed. A file or subfolder that cannot be read is listed in the
+    report's `failed`, and keeps its stored chunks.
+
     Hidden names are left out, as are names and relative paths that match a pattern in `exclude`.
     `encoding` applies to text that is not Unicode.
 
@@ -65,9 +69,9 @@ def sync_folder(
     root = existing_folder(folder)
     check_encoding(encoding)
     saved = _saved_options(collection, root)
-    kept = _Options([]) if reset else saved
+    kept = _Remembered([]) if reset else saved
     patterns = [_relative(root, pattern) for pattern in names("exclude", exclude)]
-    options = _Options(
+    options = _Remembered(
         list(dict.fromkeys(kept.exclude + patterns)),
         kept.chunk_tokens if chunk_tokens is None else chunk_tokens,
         encoding or kept.encoding,
@@ -76,32 +80,37 @@ def sync_folder(
     sync = Sync(collection, _OWNER + _name(root), dry_run=dry_run)
     report, sources = sync.report, []
     report.excluding = options.exclude
-    for path in _files(root, options.exclude, report):
+    hashes = FileHashes(collection.entries(_HASHES + _name(root)))
+    for file in _files(root, options.exclude, report):
+        name = _name(file.path)
         try:
-            with path.open("rb") as file:
-                content = hashlib.file_digest(file, "sha256").hexdigest()
+            content = hashes.of(name, file)
         except OSError as error:
-            report.failed[_name(path)] = f"{error.strerror}."
+            report.failed[name] = f"{error.strerror}."
             continue
-        load = partial(_chunks, root, path, content, splitter, options.encoding)
-        version = digest(content, splitter.version, options.encoding)
-        sources.append(Source(_name(path), version, load))
-    if not sources and not report.failed and collection.sources(_OWNER + _name(root)):
+        load = partial(_chunks, root, file.path, content, splitter, options.encoding)
+        sources.append(Source(name, digest_of(content, splitter.settings, options.encoding), load))
+    if not sources and not report.failed and sync.counts:
         raise NotFoundError(
             f"{os.fspath(folder)} has no documents left to index, so nothing was changed. If it is"
             " on a drive, check that it is mounted. To remove its rows, use hei forget."
         )
-    _check_no_overlap(collection, root, sources)
+    if new := [source.name for source in sources if source.name not in sync.stored]:
+        _check_no_overlap(collection, root, new)
     options = options._replace(drives=_drives(root, kept.drives, sources, report))
-    if options != saved and not dry_run:  # now, so that an interrupted run can resume without them
+    if options != saved and not dry_run:  # saved first, so a rerun need not repeat them
         if options.chunk_tokens != saved.chunk_tokens:
             splitter.check()
         collection.entries(_OPTIONS).put([Entry(_name(root), json.dumps(options, default=int))])
 
     def unread(source: str) -> bool:
+        """Whether a file, or a folder above it, failed. Its rows are then kept."""
         return any(str(place) in report.failed for place in (source, *Path(source).parents))
 
-    return sync.run(sources, model.embedder, unread, on_progress)
+    sync.run(sources, model.embedder, unread, on_progress)
+    if not dry_run and not collection.read_only:
+        hashes.save()
+    return report
 
 
 def forget_folder(
@@ -114,6 +123,7 @@ def forget_folder(
     report = Sync(collection, _OWNER + name, dry_run=dry_run).remove_all()
     if not dry_run:
         collection.entries(_OPTIONS).delete([name])
+        FileHashes(collection.entries(_HASHES + name)).save()  # with no files, which forgets all
     return report
 
 
@@ -138,17 +148,17 @@ def _name(path: str | Path) -> str:
     return os.fsencode(path).decode(errors="backslashreplace")
 
 
-def _saved_options(collection: Collection, root: Path) -> _Options:
+def _saved_options(collection: Collection, root: Path) -> _Remembered:
     entry = collection.entries(_OPTIONS).get([_name(root)]).get(_name(root))
-    saved = _Options([]) if entry is None else _Options(*json.loads(entry.value))
+    saved = _Remembered([]) if entry is None else _Remembered(*json.loads(entry.value))
     return saved._replace(drives=tuple(saved.drives))
 
 
 def _drives(
     root: Path, known: Sequence[str], sources: list[Source], report: SyncReport
 ) -> tuple[str, ...]:
-    """The subfolders that are drives. A known one that is unmounted and bare goes in the report."""
-    folders = {Path(source.name).parent for source in sources}
+    """The subfolders that are mounted drives, or were. One that is away is reported as failed."""
+    folders = set(map(Path, {source.name.rpartition(os.sep)[0] for source in sources}))
     above = folders.union(*(folder.parents for folder in folders))
     filled = {str(folder) for folder in above if root in folder.parents}
     away = [drive for drive in known if drive not in filled and not os.path.ismount(drive)]
@@ -158,62 +168,62 @@ def _drives(
 
 
 def _relative(root: Path, pattern: str) -> str:
-    """A pattern without a leading ./ or `root`, or a final slash, any of which would not match."""
+    """Strip a leading ./ or `root` and a final slash, with which a pattern would never match."""
     path = root / pattern
     return path.relative_to(root).as_posix() if path.is_relative_to(root) else pattern
 
 
-def _files(root: Path, exclude: list[str], report: SyncReport) -> Iterator[Path]:
+def _files(root: Path, exclude: list[str], report: SyncReport) -> Iterator[os.DirEntry[str]]:
     """The files that have a reader. The others, and what cannot be listed, go in the report."""
 
-    def wanted(path: Path) -> bool:
-        return not path.name.startswith(".") and not any(
-            fnmatch(name, pattern)
-            for pattern in exclude
-            for name in (path.name, path.relative_to(root).as_posix())
+    def wanted(name: str, parent: str) -> bool:
+        """`parent` is the relative path of the name's folder, with a final slash if it has any."""
+        return not name.startswith(".") and not any(
+            fnmatch(name, pattern) or fnmatch(parent + name, pattern) for pattern in exclude
         )
 
     def reachable(path: Path) -> bool:
         return path == root or (
-            path.is_relative_to(root) and wanted(path) and reachable(path.parent)
+            path.is_relative_to(root)
+            and wanted(path.name, path.relative_to(root).as_posix().removesuffix(path.name))
+            and reachable(path.parent)
         )
 
-    pending = [root]
+    pending = [(str(root), "")]
     while pending:
-        folder = pending.pop()
+        folder, parent = pending.pop()
         try:
-            paths = sorted(filter(wanted, folder.iterdir()), key=str)
+            files = sorted(os.scandir(folder), key=lambda file: file.name)
         except OSError as error:
             report.failed[_name(folder)] = f"{error.strerror}."
             continue
-        for path in paths:
-            readable = path.suffix.lower() in READERS
+        for file in (file for file in files if wanted(file.name, parent)):
+            readable = os.path.splitext(file.name)[1].lower() in READERS  # noqa: PTH122
             try:
-                if readable and path.is_file():
-                    if path.is_symlink() and not reachable(path.resolve()):
-                        report.failed[_name(path)] = (
-                            "It is a link to a file that is outside the folder, hidden or"
-                            " excluded. Copy the file here, or exclude the link."
-                        )
-                    else:
-                        yield path
-                elif path.is_dir() and not path.is_symlink():  # links to folders can form loops
-                    pending.append(path)
-                elif readable and not path.exists():
-                    report.failed[_name(path)] = "It is a link to a file that is missing."
+                if file.is_dir(follow_symlinks=False):  # links to folders can form loops
+                    pending.append((file.path, f"{parent}{file.name}/"))
+                elif readable and file.is_symlink() and not Path(file).exists():
+                    report.failed[_name(file.path)] = "It is a link to a file that is missing."
+                elif not readable or not file.is_file():
+                    report.skipped.append(_name(file.path))
+                elif file.is_symlink() and not reachable(Path(file).resolve()):
+                    report.failed[_name(file.path)] = (
+                        "It is a link to a file that is outside the folder, hidden or"
+                        " excluded. Copy the file here, or exclude the link."
+                    )
                 else:
-                    report.skipped.append(_name(path))
+                    yield file
             except OSError as error:
-                report.failed[_name(path)] = f"{error.strerror}."
+                report.failed[_name(file.path)] = f"{error.strerror}."
 
 
-def _check_no_overlap(collection: Collection, root: Path, sources: list[Source]) -> None:
+def _check_no_overlap(collection: Collection, root: Path, sources: list[str]) -> None:
     """Two syncs would each keep a copy of a shared file, and searches would find both."""
     here = Path(_name(root))
     for other in map(Path, synced_folders(collection)):
         if other != here and (other.is_relative_to(here) or here.is_relative_to(other)):
             theirs = collection.sources(_OWNER + str(other))
-            for shared in (source.name for source in sources if source.name in theirs):
+            for shared in filter(theirs.__contains__, sources):
                 raise InputError(
                     f"{shared} is already indexed as part of {other}. Index that folder again,"
                     " or first remove it with hei forget."
@@ -221,11 +231,12 @@ def _check_no_overlap(collection: Collection, root: Path, sources: list[Source])
 
 
 def _chunks(
-    root: Path, path: Path, content: str, splitter: Splitter, encoding: str | None
+    root: Path, file: str, content: str, splitter: Splitter, encoding: str | None
 ) -> list[Record]:
+    path = Path(file)
     try:
         data = path.read_bytes()
-        parts = READERS[path.suffix.lower()](data, encoding)
+        extracts = READERS[path.suffix.lower()](data, encoding)
     except MissingExtraError, UnreadableError:
         raise
     except Exception as error:  # a parser can fail on a damaged file in any way at all
@@ -234,12 +245,12 @@ def _chunks(
         raise UnreadableError("It changed while the folder was being indexed. Index it again.")
     origin = {"source": _name(path), "path": _name(path.relative_to(root).as_posix())}
     records = []
-    for part in parts:
+    for extract in extracts:
         line, counted = 1, 0
-        for offset, chunk in splitter.split(part.text, part.markdown):
-            line, counted = line + part.text.count("\n", counted, offset), offset
-            place: dict[str, Any] = {"line": line} if part.verbatim else {}
-            if part.page is not None:
-                place["page"] = part.page
+        for offset, chunk in splitter.split(extract.text, extract.markdown):
+            line, counted = line + extract.text.count("\n", counted, offset), offset
+            place: dict[str, Any] = {"line": line} if extract.verbatim else {}
+            if extract.page is not None:
+                place["page"] = extract.page
             records.append(Record("", NO_VECTOR, chunk, origin | place))
     return records

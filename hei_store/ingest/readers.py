@@ -12,7 +12,7 @@ from hei_store.ingest.engine import UnreadableError
 from hei_store.model.errors import InputError, needs_extra
 from hei_store.runtime import forks
 
-# The converter would run the text of these into that of their neighbours.
+# The Markdown converter would join the text of these tags to their neighbours', with no break.
 _BLOCKS = [
     "address", "aside", "button", "center", "details", "footer", "form", "header", "legend", "main",
     "option", "summary", "title",
@@ -20,16 +20,13 @@ _BLOCKS = [
 _PDFIUM = threading.Lock()  # it serves one thread at a time, even for different documents
 
 
-class Part(NamedTuple):
-    """A run of text that no chunk crosses."""
+class Extract(NamedTuple):
+    """The text of a file, or of one page of it. No chunk spans two of these."""
 
     text: str
     markdown: bool = False
     page: int | None = None
     verbatim: bool = False  # whether its lines are those of the file
-
-
-type Reader = Callable[[bytes, str | None], list[Part]]  # given bytes, and a legacy encoding
 
 
 def _standard_name(label: str | None) -> str | None:
@@ -43,7 +40,7 @@ def check_encoding(name: str | None) -> None:
 
 
 def decoded(data: bytes, legacy: str | None = None) -> str:
-    """By the byte-order mark, or as UTF-8, or in the encoding that was named. Never by a guess."""
+    """Decode by the byte-order mark, or as UTF-8, or else as `legacy`. Nothing is guessed."""
     encodings = ["utf-8"] if legacy is None else ["utf-8", legacy]
     if _standard_name(legacy) == "iso-2022-jp":  # its bytes are all ASCII, so would pass for UTF-8
         encodings.reverse()
@@ -67,15 +64,15 @@ def decoded(data: bytes, legacy: str | None = None) -> str:
     return re.sub(r"\r\r\n|\r\n?", "\n", text)
 
 
-def _read_text(data: bytes, legacy: str | None) -> list[Part]:
-    return [Part(decoded(data, legacy), verbatim=True)]
+def _read_text(data: bytes, legacy: str | None) -> list[Extract]:
+    return [Extract(decoded(data, legacy), verbatim=True)]
 
 
-def _read_markdown(data: bytes, legacy: str | None) -> list[Part]:
-    return [Part(decoded(data, legacy), markdown=True, verbatim=True)]
+def _read_markdown(data: bytes, legacy: str | None) -> list[Extract]:
+    return [Extract(decoded(data, legacy), markdown=True, verbatim=True)]
 
 
-def _read_html(data: bytes, legacy: str | None) -> list[Part]:
+def _read_html(data: bytes, legacy: str | None) -> list[Extract]:
     with needs_extra("index"):
         from bs4 import BeautifulSoup
         from bs4.dammit import EncodingDetector
@@ -96,16 +93,16 @@ def _read_html(data: bytes, legacy: str | None) -> list[Part]:
         heading_style="atx", strip=["a", "img"], escape_asterisks=False, escape_underscores=False
     )
     text = re.sub(r"\n{3,}", "\n\n", converter.convert_soup(page))
-    return [Part(text.strip(), markdown=True)]
+    return [Extract(text.strip(), markdown=True)]
 
 
 def _text_of(page: Any) -> str:
-    """Closes the page. Left to the garbage collector, that could happen in any thread."""
+    """Read a page and close it, which the garbage collector would do without PDFium's lock."""
     with closing(page), closing(page.get_textpage()) as text:
         return str(text.get_text_bounded())
 
 
-def _read_pdf(data: bytes, legacy: str | None) -> list[Part]:
+def _read_pdf(data: bytes, legacy: str | None) -> list[Extract]:
     with needs_extra("index"):
         from pypdfium2 import PdfDocument
 
@@ -115,12 +112,13 @@ def _read_pdf(data: bytes, legacy: str | None) -> list[Part]:
         raise UnreadableError("It holds no text. If it is a scan, run OCR on it first.")
     # PDFium marks with \x02 the place where a word was hyphenated at the end of a line.
     return [
-        Part(text.replace("\r\n", "\n").replace("\x02", ""), page=number)
+        Extract(text.replace("\r\n", "\n").replace("\x02", ""), page=number)
         for number, text in enumerate(texts, 1)
     ]
 
 
-READERS: dict[str, Reader] = {
+# Each takes a file's bytes, and the encoding to use if they are not Unicode.
+READERS: dict[str, Callable[[bytes, str | None], list[Extract]]] = {
     ".htm": _read_html,
     ".html": _read_html,
     ".markdown": _read_markdown,

@@ -19,7 +19,7 @@ RECIPE = 2  # raise it when the same file would give other chunks, so that folde
 USUAL_TOKENS = 512  # longer chunks blur what they are about, even if the model can read them
 _SECTION_CHARACTERS_A_TOKEN = 12  # a section holds up to about three chunks of English
 _CONTEXT = 32  # characters after a break that decide its rank
-_BREAKS = [
+_BREAKS = [  # the strongest first
     re.compile(pattern)
     for pattern in (
         r"\n\n(?=#{1,6} |[^\n]+\n[-=~^*]{3,}\n)",  # before a heading
@@ -46,7 +46,7 @@ def sections(text: str, longest: int) -> Iterator[tuple[int, int]]:
 
 
 def _cut(text: str, start: int, stop: int, margin: int) -> int | None:
-    """Of the strongest kind of break in the range, the one with the lowest hash."""
+    """Where to divide a range: at its strongest kind of break, the one whose text hashes lowest."""
 
     def rank(at: int) -> tuple[int, int]:
         return zlib.crc32(text[at : at + _CONTEXT].encode()), abs(2 * at - start - stop)
@@ -68,7 +68,7 @@ class Splitter:
     def __init__(self, model: LocalModel, tokens: int | None = None) -> None:
         self._model = model
         self._tokens = None if tokens is None else whole_number("chunk_tokens", tokens, least=16)
-        self.version = RECIPE, model.name, model.passage_prompt, tokens
+        self.settings = RECIPE, model.name, model.passage_prompt, tokens  # all that shapes chunks
 
     def check(self) -> None:
         """Load the model now, and raise if it cannot take chunks of this size."""

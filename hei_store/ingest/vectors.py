@@ -1,66 +1,96 @@
-"""Giving records their vectors, without paying the model twice for one text."""
+"""Giving records their vectors, without paying the model twice for one passage."""
 
-from collections.abc import Callable, Container, Iterator, Sequence
-from contextlib import contextmanager
-
-import numpy as np
+from collections.abc import Callable, Iterable
+from itertools import islice
 
 from hei_store.collection import Collection
-from hei_store.embedding.embedder import BATCH as BATCH
-from hei_store.embedding.embedder import Embedder
+from hei_store.embedding.embedder import BATCH, Embedder
 from hei_store.embedding.job import Job
 from hei_store.embedding.passages import key_of
+from hei_store.embedding.vectors import NO_VECTOR
 from hei_store.model.checks import Array
+from hei_store.model.filters import Attribute, Condition
+from hei_store.model.plain import mended
 from hei_store.model.records import Record
 
-NO_VECTOR = np.empty(0, np.float32)
-type PassageOf = Callable[[Record], str | None]  # the text that a record's vector stands for
+type PassageOf = Callable[[Record], str | None]
 
 
-@contextmanager
-def embedded(
-    collection: Collection, embedder: Embedder, passages: Sequence[str]
-) -> Iterator[tuple[dict[str, Array], int]]:
-    """Each passage's vector, to write within the block, and how many went to the model."""
-    distinct = list(dict.fromkeys(passages))
-    with Job(collection, distinct, embedder.batch_size, progress=False) as job:
-        job.run(embedder.passages)
-        yield dict(zip(distinct, job.vectors(), strict=True)), job.embedded
-
-
-class KnownVectors:
-    """Finds the stored vector of a passage, after one scan of the collection.
-
-    It keeps only the ids of most rows. The vectors of sources about to be `replaced` are held in
-    memory, so that text which has moved from one to another is still known when its turn comes.
-    """
+class VectorSupply:
+    """Vectors for one sync or re-embedding: stored ones where it can, or else the model's."""
 
     def __init__(
-        self, collection: Collection, passage: PassageOf, replaced: Container[str | None]
+        self, collection: Collection, passage_of: PassageOf, dry_run: bool = False
     ) -> None:
-        self._collection, self._passage_of = collection, passage
-        self._ids: dict[bytes, str] = {}
-        self._held: dict[bytes, Array] = {}
-        for record in collection.records():
-            if (text := passage(record)) is None:
-                continue
-            if record.source in replaced:
-                self._held[key_of(text)] = record.vector.copy()
-            else:
-                self._ids[key_of(text)] = record.id
+        self._collection, self._passage_of, self._dry_run = collection, passage_of, dry_run
+        # To save memory, these three go by `key_of` a passage or a text.
+        self._ids: dict[bytes, str] = {}  # a record that this run has read or written
+        self._held: dict[bytes, Array] = {}  # the vector of a record that it has replaced
+        self._exhausted: set[bytes] = set()  # the texts of which it has read every record
+        self._limit = BATCH  # the most records that the next lookup reads
 
-    def find(self, passages: Sequence[str]) -> dict[str, Array]:
-        keys = {passage: key_of(passage) for passage in passages}
+    def hold(self, records: Iterable[Record]) -> None:
+        """Remember records that are about to be replaced, as their text may move to a later one."""
+        for record in records:
+            if (passage := self._passage_of(record)) is not None:
+                self._held[key_of(passage)] = record.vector.copy()
+
+    def fill(self, records: list[Record], embedder: Embedder, write: Callable[[], object]) -> int:
+        """Set each missing vector, then call `write`. Return how many texts went to the model."""
+        passages = [self._passage_of(record) or "" for record in records]
+        waiting: dict[str, list[Record]] = {}
+        for passage, record in zip(passages, records, strict=True):
+            if not len(record.vector):
+                waiting.setdefault(passage, []).append(record)
+        for passage, vector in self._find(waiting).items():
+            for record in waiting.pop(passage):
+                record.vector = vector
+        if self._dry_run:  # later batches would find these records' vectors
+            self._held.update(dict.fromkeys(map(key_of, passages), NO_VECTOR))
+            return len(waiting)
+
+        def finish(vectors: Array) -> None:
+            for alike, vector in zip(waiting.values(), vectors, strict=True):
+                for record in alike:
+                    record.vector = vector
+            write()
+
+        job = Job(self._collection, list(waiting), embedder.batch_size, finish, progress=False)
+        job.run(embedder.passages)
+        self._ids.update(zip(map(key_of, passages), (r.id for r in records), strict=True))
+        return job.embedded
+
+    def _find(self, waiting: dict[str, list[Record]]) -> dict[str, Array]:
+        keys = {passage: key_of(passage) for passage in waiting}
         found = {passage: self._held[key] for passage, key in keys.items() if key in self._held}
-        ids = [self._ids[key] for key in keys.values() if key in self._ids]
-        for record in self._collection.get(ids):
+        keys = {passage: key for passage, key in keys.items() if passage not in found}
+        while unknown := [passage for passage, key in keys.items() if key not in self._ids]:
+            # A LlamaIndex node is stored under its text, which is only a part of its passage.
+            texts = {mended(r.text or "") for passage in unknown for r in waiting[passage]}
+            if not self._look_up(texts.union(unknown)):
+                break
+        for record in self._collection.get(self._ids[k] for k in keys.values() if k in self._ids):
             passage = self._passage_of(record)
-            if passage is not None and passage in keys:  # or another writer has changed the row
+            if passage is not None and passage in keys:  # or another writer has changed the record
                 found[passage] = record.vector
         return found
 
-    def written(self, passage: str, record: Record) -> None:
-        self._ids[key_of(passage)] = record.id
+    def _look_up(self, texts: set[str]) -> bool:
+        """Note the passages of some records with these texts. Return whether there may be more.
 
-    def pretend_written(self, passage: str) -> None:
-        self._held[key_of(passage)] = NO_VECTOR
+        One text may be stored any number of times, so this stops at a limit, and the caller asks
+        again for only the texts that it still needs. The limit doubles, which keeps a whole run
+        from reading the same records more than a few times over.
+        """
+        wanted = frozenset(text for text in texts if key_of(text) not in self._exhausted)
+        stored = self._collection.records(Condition(Attribute.TEXT, "in", wanted), page_size=BATCH)
+        count = 0
+        for record in islice(stored, self._limit):
+            count += 1
+            if (passage := self._passage_of(record)) is not None:
+                self._ids[key_of(passage)] = record.id
+        if count < self._limit:
+            self._exhausted.update(map(key_of, wanted))
+            return False
+        self._limit *= 2
+        return True

@@ -16,11 +16,11 @@ from typing import Protocol
 from weakref import WeakSet
 
 
-class Pool(Protocol):
+class Connected(Protocol):
     def disconnect(self) -> None: ...
 
 
-_pools: WeakSet[Pool] = WeakSet()
+_connected: WeakSet[Connected] = WeakSet()
 _locks: WeakSet[threading.RLock] = WeakSet()
 _registry = threading.RLock()  # guards `_locks`
 
@@ -36,9 +36,9 @@ class _Thread(threading.local):
 this_thread = _Thread()
 
 
-def register(pool: Pool) -> None:
+def register(database: Connected) -> None:
     with this_thread.lock:
-        _pools.add(pool)
+        _connected.add(database)
 
 
 def _before_fork() -> None:
@@ -46,8 +46,8 @@ def _before_fork() -> None:
     held.enter_context(_registry)
     for lock in list(_locks):
         held.enter_context(lock)
-    for pool in _pools:
-        pool.disconnect()
+    for database in _connected:
+        database.disconnect()
 
 
 def _after_fork() -> None:

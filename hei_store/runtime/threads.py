@@ -13,14 +13,14 @@ _CORES = os.cpu_count() or 1
 
 
 class _Thread(threading.local):
-    abandoned = threading.Event()  # each of the `helpers` has its own; this one is never set
+    abandoned = threading.Event()  # never set, except on the threads of `helpers`
 
 
 _thread = _Thread()
 
 
 def _allowed() -> int:
-    """Pools refuse work once the main thread has ended, though others may still be writing."""
+    """How many threads to use. Once the main thread has ended, Python's pools refuse work."""
     allowed: int = min(numba.config.NUMBA_NUM_THREADS, _CORES)
     return allowed if threading.main_thread().is_alive() else 1
 
@@ -31,7 +31,7 @@ def stop_if_abandoned() -> None:
 
 
 def in_chunks[T](count: int, size: int, work: Callable[[slice], T]) -> list[T]:
-    """Call `work` on each `size` of `count` items. A helper stops here if it is abandoned."""
+    """Call `work` on slices of `count` items. Work that `helpers` abandoned stops between two."""
     chunks = [slice(start, min(start + size, count)) for start in range(0, count, size)]
     abandoned = _thread.abandoned
 

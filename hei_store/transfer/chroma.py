@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
 from functools import partial
+from itertools import batched
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -19,7 +20,7 @@ from hei_store.model.config import HEIConfig, Metric
 from hei_store.model.entries import Entry
 from hei_store.model.errors import InputError, NotFoundError, StorageError, needs_extra
 from hei_store.model.records import Record
-from hei_store.transfer.loading import ImportReport, Manifest, PathLike, load, pages
+from hei_store.transfer.loading import PAGE, ImportReport, Manifest, PathLike, load
 from hei_store.transfer.rows import source_in
 
 _DATABASE = "chroma.sqlite3"
@@ -41,7 +42,7 @@ _ADMIT_EARLIEST = """
 """
 
 
-class _Found(NamedTuple):
+class _Original(NamedTuple):
     collection: Any
     space: str | None  # the metric, if a release before 1.0 was given one
 
@@ -77,7 +78,7 @@ def import_chroma(
 
 
 def _copy(origin: Path, scratch: str) -> None:
-    """The database and each segment's folder; Chroma may share its folder with a whole project."""
+    """Copy only Chroma's own files, since its folder may also hold a whole project."""
     segments = [file.parent for file in origin.glob("*/header.bin")]
     for file in [*origin.glob(f"{_DATABASE}*"), *(f for s in segments for f in s.iterdir())]:
         copy = Path(scratch, file.relative_to(origin))
@@ -91,8 +92,8 @@ def _query(scratch: str, statement: str) -> list[Any]:
 
 
 @contextmanager
-def _collections(folder: PathLike) -> Iterator[dict[str, _Found]]:
-    """Those of every tenant and database. Outside the default ones, a name says where it is."""
+def _collections(folder: PathLike) -> Iterator[dict[str, _Original]]:
+    """Every collection, by name. A name starts with any tenant or database but the default."""
     origin = Path(folder).expanduser()
     if not (origin / _DATABASE).is_file():
         if (origin / "chroma-collections.parquet").is_file():
@@ -123,7 +124,7 @@ def _collections(folder: PathLike) -> Iterator[dict[str, _Found]]:
                 key = f"{tenant}/{database}/{name}"
                 if tenant == DEFAULT_TENANT:
                     key = name if database == DEFAULT_DATABASE else f"{database}/{name}"
-                found[key] = _Found(client.get_collection(name, embedding_function=None), space)
+                found[key] = _Original(client.get_collection(name, embedding_function=None), space)
         except Exception as error:
             raise StorageError(f"Chroma cannot open {os.fspath(folder)}: {error}") from error
         try:
@@ -140,8 +141,8 @@ def _manifest(name: str, collection: Any, space: str | None) -> Manifest:
 
 
 def _records(collection: Any) -> Iterator[Record]:
-    for ids in pages(collection.get(include=[])["ids"]):
-        page = collection.get(ids, include=["embeddings", "documents", "metadatas", "uris"])
+    for ids in batched(collection.get(include=[])["ids"], PAGE, strict=False):
+        page = collection.get([*ids], include=["embeddings", "documents", "metadatas", "uris"])
         columns = (page[name] for name in ("ids", "embeddings", "documents", "metadatas", "uris"))
         for key, embedding, text, stored, uri in zip(*columns, strict=True):
             vector = as_floats(embedding, "The vector")

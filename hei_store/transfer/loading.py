@@ -1,9 +1,9 @@
 """Writing records from elsewhere into a collection: what every import ends in."""
 
 import os
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
-from itertools import islice
+from itertools import batched
 
 from hei_store.collection import Collection
 from hei_store.embedding.embedder import Embedder, Fingerprint
@@ -43,12 +43,6 @@ class ImportReport:
         return f"Imported {self.rows:,} rows into {self.collection!r}{replaced}."
 
 
-def pages[T](items: Iterable[T], size: int = PAGE) -> Iterator[list[T]]:
-    stream = iter(items)
-    while page := list(islice(stream, size)):
-        yield page
-
-
 def load(
     manifest: Manifest,
     read: Callable[[], Iterable[Record]],
@@ -75,7 +69,7 @@ def load(
     name = manifest.name if name is None else name
     done = replaced = 0
     with Collection(path, name, config=config, embedder=embedder) as collection, collection.bulk():
-        for page in pages(read()):
+        for page in batched(read(), PAGE, strict=False):
             replaced += len(collection.get([record.id for record in page]))
             collection.put(page)
             done += len(page)

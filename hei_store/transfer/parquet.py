@@ -5,13 +5,14 @@ import zlib
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from functools import reduce
+from itertools import batched
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from hei_store.model.errors import InputError, needs_extra
-from hei_store.transfer.loading import PAGE, pages
+from hei_store.transfer.loading import PAGE
 from hei_store.transfer.rows import MARK
 
 with needs_extra("parquet"):
@@ -33,7 +34,7 @@ def write(path: Path, header: dict[str, Any], rows: Iterable[dict[str, Any]]) ->
     encoded = json.dumps(header).encode()
     schema, checksum = pa.schema(_COLUMNS, {MARK: encoded}), zlib.crc32(encoded)
     with pq.ParquetWriter(path, schema, compression="zstd", write_page_checksum=True) as writer:
-        for page in pages(rows):
+        for page in batched(rows, PAGE, strict=False):
             writer.write_table(pa.Table.from_pylist(page, schema))
             checksum = reduce(_summed, page, checksum)
         writer.add_key_value_metadata({_CHECKSUM: str(checksum)})

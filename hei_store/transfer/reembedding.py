@@ -1,16 +1,19 @@
 """Moving a collection to another model, beside the old one, which stays in use until the end."""
 
 from dataclasses import dataclass, replace
+from functools import partial
+from itertools import batched
 
 from hei_store.collection import Collection
 from hei_store.embedding.embedder import BATCH, Embedder
 from hei_store.embedding.passages import passage_of
+from hei_store.embedding.vectors import NO_VECTOR
 from hei_store.ingest.engine import OnProgress
-from hei_store.ingest.vectors import embedded
+from hei_store.ingest.vectors import VectorSupply
 from hei_store.model.batches import check_records
 from hei_store.model.errors import InputError, MismatchError
 from hei_store.model.records import Record
-from hei_store.transfer.loading import PathLike, pages
+from hei_store.transfer.loading import PathLike
 
 STAGING = " (re-embedding)"  # ends the name of the new collection until it is complete
 
@@ -69,20 +72,13 @@ def _staging(path: PathLike, old: Collection, embedder: Embedder) -> Collection:
 def _catch_up(new: Collection, old: Collection, embedder: Embedder, tell: OnProgress | None) -> int:
     """Make `new` hold the records of `old`. Return how many texts that took embedding."""
     seen, paid, total = set[str](), 0, old.count()
-    for page in pages(old.records(), BATCH):
-        staged = new.get([record.id for record in page])
-        done = set(check_records(staged))  # as stored, since in Python 1 == True and NaN != NaN
-        stale = [
-            r for r, fields in zip(page, check_records(page), strict=True) if fields not in done
-        ]
-        if stale:
-            vectors = {_passage(record): record.vector for record in staged}
-            passages = [_passage(record) for record in stale]
-            wanted = [passage for passage in passages if passage not in vectors]
-            with embedded(new, embedder, wanted) as (fresh, count):
-                vectors |= fresh
-                new.put(replace(r, vector=vectors[p]) for r, p in zip(stale, passages, strict=True))
-            paid += count
+    supply = VectorSupply(new, _passage)
+    for page in batched(old.records(), BATCH, strict=False):
+        # Records are compared as they are stored, since in Python 1 == True and NaN != NaN.
+        done = set(check_records(new.get(record.id for record in page)))
+        pairs = zip(page, check_records(page), strict=True)
+        if stale := [replace(r, vector=NO_VECTOR) for r, fields in pairs if fields not in done]:
+            paid += supply.fill(stale, embedder, partial(new.put, stale))
         seen.update(record.id for record in page)
         if tell:
             tell(len(seen), total)

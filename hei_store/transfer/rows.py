@@ -57,7 +57,7 @@ def manifest_of(header: Any) -> Manifest:
 
 
 def row_of(record: Record) -> dict[str, Any]:
-    """With the metadata as JSON text, and the vector still an array."""
+    """A record as a file's row, with its metadata as JSON text and its vector still an array."""
     own = {name: getattr(record, name) for name in _OWN}
     encoded = metadata.dumps(record.metadata)
     return {

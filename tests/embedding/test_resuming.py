@@ -22,7 +22,7 @@ from tests.embedding.service import ForLlamaIndex, Service
 from tests.ingest.parts import vector_of
 
 TEXTS = [f"confidential {n}" for n in range(700)]
-WITNESSES = 2
+SPOT_CHECKS = 2
 
 
 def add(service, path, texts=TEXTS):
@@ -82,13 +82,13 @@ def assert_whole(path, seed=0):
 
 
 @pytest.mark.parametrize("load", [add, add_awaiting, sync, insert, insert_awaiting])
-def test_a_retry_pays_again_only_for_its_witnesses(path, load):
+def test_a_retry_pays_again_only_for_its_spot_checks(path, load):
     first = fail(path, load)
     assert list(path.parent.iterdir()) == [path] and b"confidential" not in path.read_bytes()
     with Collection(path) as docs:
         assert (docs.count(), docs.search(np.ones(8)), docs.namespaces()) == (0, [], [])
     load(second := Service(), path)
-    assert paid(first, second) == len(TEXTS) + WITNESSES
+    assert paid(first, second) == len(TEXTS) + SPOT_CHECKS
     assert_whole(path)
 
 
@@ -99,7 +99,7 @@ def test_a_killed_process_loses_nothing_and_a_torn_vector_is_not_trusted(path):
     assert b"confidential" not in contents
     left.write_bytes(contents.replace(vector_of(TEXTS[5]).tobytes(), bytes(32)))
     add(service := Service(), path)
-    assert paid(service) == 100 + WITNESSES + 1
+    assert paid(service) == 100 + SPOT_CHECKS + 1
     assert_whole(path)
 
 
@@ -143,7 +143,7 @@ def test_a_small_quota_gets_there_in_the_end(path):
         with pytest.raises(ConnectionError):
             add(service, path)
     add(services[-1], path)
-    assert paid(*services) == len(TEXTS) + 3 * WITNESSES
+    assert paid(*services) == len(TEXTS) + 3 * SPOT_CHECKS
     assert_whole(path)
 
 
@@ -155,7 +155,7 @@ def test_a_failure_of_the_write_itself_keeps_every_vector(path):
         store.collection.write = refuse
         store.add_texts(TEXTS)
     add(service, path)
-    assert paid(service) == len(TEXTS) + WITNESSES
+    assert paid(service) == len(TEXTS) + SPOT_CHECKS
 
 
 def test_a_bad_vector_is_not_kept(path):
@@ -166,7 +166,7 @@ def test_a_bad_vector_is_not_kept(path):
     with pytest.raises(InputError, match="Row 50 holds a NaN"):
         add(Glitch(), path)
     add(service := Service(), path)
-    assert paid(service) == 1 + WITNESSES
+    assert paid(service) == 1 + SPOT_CHECKS
     assert_whole(path)
 
 
@@ -207,4 +207,4 @@ def test_an_add_resumes_where_no_journal_can_be_made(path, take):
     with pytest.raises(ConnectionError):
         add(first, path)
     add(second, path)
-    assert paid(first, second) == len(TEXTS) + WITNESSES
+    assert paid(first, second) == len(TEXTS) + SPOT_CHECKS

@@ -41,6 +41,20 @@ def quick(minilm):
     return model, counting
 
 
+def count_reads(collection, monkeypatch):
+    """A list that gains the id of each record that the collection hands out."""
+    read, get, records = [], collection.get, collection.records
+
+    def noted(found):
+        for record in found:
+            read.append(record.id)
+            yield record
+
+    monkeypatch.setattr(collection, "get", lambda ids: list(noted(get(ids))))
+    monkeypatch.setattr(collection, "records", lambda *a, **k: noted(records(*a, **k)))
+    return read
+
+
 def chunks(**sources):
     return [Record("", [], text, source=name) for name, texts in sources.items() for text in texts]
 

@@ -149,14 +149,14 @@ def test_a_folder_that_is_missing_or_cannot_be_listed_keeps_its_rows(
 ):
     (folder / "deep/a.md").write_text("kept")
     sync_folder(docs, folder, model)
-    listing = Path.iterdir
+    listing = os.scandir
 
     def deny(path):  # permissions do not stop root, who runs the tests in a container
-        if path.name == "deep":
+        if path == str(folder / "deep"):
             raise PermissionError(13, "Permission denied")
         return listing(path)
 
-    monkeypatch.setattr(Path, "iterdir", deny)
+    monkeypatch.setattr(os, "scandir", deny)
     assert sync_folder(docs, folder, model).failed == {str(folder / "deep"): "Permission denied."}
     shutil.rmtree(folder)
     with pytest.raises(NotFoundError):

@@ -6,10 +6,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from hei_store import Collection, InputError, MismatchError, Record
+from hei_store.embedding.embedder import BATCH
 from hei_store.ingest import sync
-from hei_store.ingest.vectors import BATCH
 from hei_store.model.entries import Entries
-from tests.ingest.parts import Counting, chunks, texts_by_source
+from tests.ingest.parts import Counting, chunks, count_reads, texts_by_source
 
 
 @pytest.fixture
@@ -54,6 +54,48 @@ def test_text_that_moves_to_a_later_batch_is_not_embedded_again(docs, model):
     sync(docs, chunks(a=["moving"], b=["staying"]), model.embedder, name="s")
     sync(docs, chunks(a=filler, b=["moving", "filler 3"]), model.embedder, name="s")
     assert model.seen == ["moving", "staying", *filler]
+
+
+def test_text_survives_when_an_earlier_batch_takes_its_id(docs, model):
+    filler = [f"filler {n}" for n in range(BATCH)]
+    sync(docs, [Record("7", [], "moving", source="b")], model.embedder, name="s")
+    records = [Record("7", [], "new", source="a"), *chunks(a=filler, b=["moving"])]
+    sync(docs, records, model.embedder, name="s")
+    assert model.seen == ["moving", "new", *filler]
+
+
+def test_a_dry_run_counts_text_that_two_batches_share_once(docs, model):
+    records = chunks(a=[f"filler {n}" for n in range(BATCH)], b=["filler 3", "new"])
+    planned = sync(docs, records, model.embedder, name="s", dry_run=True)
+    assert planned == sync(docs, records, model.embedder, name="s")
+    assert (planned.embedded, planned.reused) == (BATCH + 1, 1)
+
+
+def test_text_with_a_surrogate_is_found_under_its_mended_form(docs, model):
+    sync(docs, chunks(a=["caf\udce9"]), model.embedder, name="s")
+    assert sync(docs, chunks(b=["caf\udce9"]), model.embedder, name="s").embedded == 0
+
+
+def test_one_changed_source_reads_only_the_records_that_it_needs(docs, model, monkeypatch):
+    wanted = {f"s{n}": [f"{n} first", f"{n} second"] for n in range(300)}
+    sync(docs, chunks(**wanted), model.embedder, name="s")
+    read = count_reads(docs, monkeypatch)
+    sync(docs, chunks(**wanted), model.embedder, name="s")
+    assert not read
+    wanted["s5"] = ["5 first", "new", "200 second"]
+    assert sync(docs, chunks(**wanted), model.embedder, name="s").embedded == 1
+    assert len(set(read)) == 3
+
+
+def test_a_text_that_is_stored_many_times_hides_no_other_and_is_not_all_read(
+    docs, model, monkeypatch
+):
+    texts = ["footer"] * 10 * BATCH + ["rare"]
+    docs.upsert(map(str, range(len(texts))), list(map(model.vector, texts)), texts)
+    read = count_reads(docs, monkeypatch)
+    assert sync(docs, chunks(a=["footer", "rare", "new"]), model.embedder, name="s").embedded == 1
+    assert len(read) < 2 * BATCH
+    assert all(np.array_equal(r.vector, model.vector(r.text)) for r in docs.records())
 
 
 def test_rows_of_other_writers_are_reused_but_never_removed(docs, model):

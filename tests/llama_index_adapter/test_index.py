@@ -8,6 +8,7 @@ from llama_index.core.schema import ImageNode, IndexNode, TextNode
 
 from hei_store import Collection, InputError, MismatchError, StorageError
 from hei_store.adapters.llama_index import HEIVectorStore, HEIVectorStoreIndex
+from tests.ingest.parts import count_reads
 from tests.llama_index_adapter.parts import Lines, Words, library, node, texts_of
 
 
@@ -35,6 +36,21 @@ def test_refreshing_after_a_restart_embeds_only_what_changed(index, reopen, mode
     index = reopen()
     assert index.refresh_ref_docs(changed) == [False] * 4
     assert stored(index, "bread") == ["rye needs a sour starter"]
+
+
+def test_refreshing_one_document_reads_only_its_own_chunks(index, monkeypatch):
+    own = set(index.ref_doc_info["bread"].node_ids)
+    read = count_reads(index.vector_store.client, monkeypatch)
+    assert index.refresh_ref_docs(edited()[1:2]) == [True]
+    assert set(read) == own
+
+
+async def test_an_async_method_calls_an_override():
+    class Empty(HEIVectorStore):
+        def get_nodes(self, node_ids=None, **options):
+            return node_ids
+
+    assert await Empty().aget_nodes(node_ids=["a"]) == ["a"]
 
 
 async def test_the_async_forms_do_the_same(index, reopen):

@@ -4,8 +4,8 @@ from llama_index.core.schema import TextNode
 
 from hei_store import Collection, InputError, list_collections
 from hei_store.adapters.llama_index import records_of
+from hei_store.embedding.embedder import BATCH
 from hei_store.ingest import sync
-from hei_store.ingest.vectors import BATCH
 from hei_store.transfer import reembed
 from tests.ingest.parts import Counting, chunks, texts_by_source
 
@@ -86,3 +86,11 @@ def test_a_record_without_text_stops_it_before_it_starts(path, old):
     with pytest.raises(InputError, match="'image' has no text"):
         reembed(path, (model := Counting(seed=1)).embedder)
     assert not model.seen and len(list_collections(path)) == 1
+
+
+def test_a_text_that_many_records_share_is_embedded_once(path):
+    with Collection(path, metric="dot") as old:
+        old.upsert(map(str, range(2 * BATCH)), np.ones((2 * BATCH, 8)), ["footer"] * 2 * BATCH)
+    model = Counting(seed=1)
+    assert reembed(path, model.embedder).embedded == 1
+    assert_moved(path, model)

@@ -1,4 +1,7 @@
-"""What a record manager tells the store, past `index()`, which names no namespace to it."""
+"""How `HEIRecordManager` tells the store which namespace an add or a delete is for.
+
+LangChain's `index()` calls the manager and the store in turn, and passes only ids between them.
+"""
 
 from collections.abc import Callable, Iterable
 from contextvars import ContextVar
@@ -6,12 +9,12 @@ from dataclasses import replace
 
 from hei_store.model.batches import Batch
 
-# The owner and the ids that a manager last found missing, in this thread or task.
+# A manager's owner, and the ids that it last found missing, which `index()` adds next.
 awaited = ContextVar[tuple[str | None, frozenset[str]]]("awaited", default=(None, frozenset()))
 
 
 def claimed(batch: Batch) -> Batch:
-    """Give the chunks that `index()` is adding their owner, so that they are never without it."""
+    """If these are the chunks that `index()` found missing, give them their manager's owner."""
     owner, ids = awaited.get()
     if owner is None or not ids.issuperset(batch.ids):
         return batch
@@ -19,7 +22,7 @@ def claimed(batch: Batch) -> Batch:
 
 
 class Listed(list[str]):
-    """A namespace's keys. Given these, the store's `delete` spares those that another holds."""
+    """Keys from `list_keys`. The store's `delete` spares those that another namespace holds."""
 
     def __init__(self, keys: Iterable[str], held: Callable[[list[str]], set[str]]) -> None:
         super().__init__(keys)

@@ -12,6 +12,7 @@ from uuid import UUID, uuid4
 import numpy as np
 from langchain_core.documents import Document
 
+from hei_store.embedding.vectors import NO_VECTOR
 from hei_store.model.batches import Batch, check_columns
 from hei_store.model.checks import MAX_NAME_CHARACTERS, listed
 from hei_store.model.errors import InputError
@@ -20,7 +21,6 @@ from hei_store.model.records import Record
 type Keys = tuple[str, ...]  # the metadata that identifies a document
 SOURCE_KEY = "source"
 DEFAULT: Keys = (SOURCE_KEY,)
-_NO_VECTOR = np.empty(0, np.float32)
 
 
 def records_of(documents: Iterable[Document], ids: Iterable[Any] | None = None) -> list[Record]:
@@ -32,17 +32,14 @@ def records_of(documents: Iterable[Document], ids: Iterable[Any] | None = None) 
     documents = listed("documents", documents)
     batch = batch_of(documents, ids)
     return [
-        Record(key, _NO_VECTOR, document.page_content, document.metadata, source)
+        Record(key, NO_VECTOR, document.page_content, document.metadata, source)
         for key, source, document in zip(batch.ids, batch.sources, documents, strict=True)
     ]
 
 
 def batch_of(documents: Iterable[Document], ids: Iterable[Any] | None) -> Batch:
     """`records_of`, in the form in which they are written."""
-    documents = listed("documents", documents)
-    for row, document in enumerate(documents):
-        if not isinstance(document, Document):
-            raise InputError(f"Row {row} is a {type(document).__name__}, not a Document.")
+    documents = checked_documents(documents)
     return batch_of_texts(
         [document.page_content for document in documents],
         [document.metadata for document in documents],
@@ -51,6 +48,14 @@ def batch_of(documents: Iterable[Document], ids: Iterable[Any] | None) -> Batch:
             for key, document in zip(_each("ids", ids, len(documents)), documents, strict=True)
         ],
     )
+
+
+def checked_documents(documents: Iterable[Document]) -> list[Document]:
+    documents = listed("documents", documents)
+    for row, document in enumerate(documents):
+        if not isinstance(document, Document):
+            raise InputError(f"Row {row} is a {type(document).__name__}, not a Document.")
+    return documents
 
 
 def batch_of_texts(
@@ -82,8 +87,7 @@ def name_of(value: Any) -> Any:
 def source_of(values: Any, keys: Keys = DEFAULT) -> str | None:
     """The value of one key, or a JSON list of the values of several.
 
-    A chunk has no source if it lacks its document's name. That is "source", or if that is not
-    among the keys, all of them.
+    A chunk has no source if it lacks "source" or, when that is not one of the keys, any of them.
     """
     if not isinstance(values, (dict, Mapping)):
         return None
@@ -118,7 +122,7 @@ def part_of(value: Any) -> str | None:
 
 
 def _fitted(name: str) -> str:
-    """A name that the file can hold, and that is still no other's."""
+    """Escape surrogates, and shorten a long name with a hash so that it stays distinct."""
     if not name.isascii():
         name = name.encode(errors="backslashreplace").decode()
     if len(name) <= MAX_NAME_CHARACTERS:

@@ -25,12 +25,12 @@ _PREFIX, _DEFAULT = "langchain/", "default"  # of the namespaces of entries
 _STORED = "stored"  # the value of a key whose document was in the collection when it was noted
 
 
-class _Run(float):
-    """A time. `index()` hands the one that it began at to each call, so this remembers the run."""
+class _Began(float):
+    """When a run of `index()` began. It passes this to each call, so it carries the run's state."""
 
     def __init__(self, _: float) -> None:
         self.reached: dict[str, int] = {}  # the position of each source's last chunk so far
-        self.scopes: set[tuple[str | None, ...]] = set()  # each group, then a `scope_of` in it
+        self.scopes: set[tuple[str | None, ...]] = set()  # (group, *scope) of each chunk seen
 
 
 class HEIRecordManager(RecordManager):
@@ -46,7 +46,7 @@ class HEIRecordManager(RecordManager):
         self._store = store
         self._name = checked_text("The namespace", f"{_PREFIX}{namespace}")
         digest = blake2b(self._name.encode(), digest_size=6).hexdigest()
-        # The default namespace's documents are also those that plain adds write to.
+        # The default namespace has no owner, so it shares its documents with plain adds.
         self._owner = "" if namespace == _DEFAULT else f"index:{digest}"
 
     @property
@@ -61,7 +61,7 @@ class HEIRecordManager(RecordManager):
         """Every store already has the table."""
 
     def get_time(self) -> float:
-        return _Run(time.time())
+        return _Began(time.time())
 
     def update(
         self,
@@ -88,7 +88,7 @@ class HEIRecordManager(RecordManager):
             raise InputError("time_at_least is in the future. If the clock went back, run again.")
         records = self._collection.get(keys)
         if group_ids is not None and time_at_least is not None:
-            run = time_at_least if isinstance(time_at_least, _Run) else _Run(time_at_least)
+            run = time_at_least if isinstance(time_at_least, _Began) else _Began(time_at_least)
             source_key, group_of = self._store.source_key, dict(zip(keys, groups, strict=True))
             run.scopes.update((group_of[r.id], *scope_of(r.metadata, source_key)) for r in records)
             changed = self._adopted(records)
@@ -102,7 +102,7 @@ class HEIRecordManager(RecordManager):
         )
 
     def _adopted(self, records: list[Record]) -> dict[str, Record]:
-        """Those of the chunks that did not list this namespace as an owner, and now do."""
+        """Add this namespace to the chunks' owners, and return the chunks that this changes."""
         unowned = [record.id for record in records if record.owner is None and self._owner]
         defaults = self._collection.entries(_PREFIX + _DEFAULT).get(unowned) if unowned else {}
         changed = {}
@@ -113,7 +113,7 @@ class HEIRecordManager(RecordManager):
                 changed[record.id] = replace(record, owner=owner)
         return changed
 
-    def _keep_order(self, records: list[Record], run: _Run, changed: dict[str, Record]) -> None:
+    def _keep_order(self, records: list[Record], run: _Began, changed: dict[str, Record]) -> None:
         """Move chunks so that each source reads in the order that this run lists it.
 
         `index()` hands the store only the new chunks of an edited document. Only this class is
@@ -128,7 +128,7 @@ class HEIRecordManager(RecordManager):
             step = max(0, run.reached.get(source, position - 1) + 1 - position)
             run.reached[source], moving = position + step, [record] if step else []
             if step and (record.owner or "") != self._owner:
-                # It is in other documents too, so all that follows it there moves with it.
+                # Other namespaces share this chunk, so their later ones must move with it.
                 if source not in whole:
                     whole[source] = list(self._collection.records({"$source": source}))
                 chunks = (changed.get(chunk.id, chunk) for chunk in whole[source])
@@ -150,12 +150,12 @@ class HEIRecordManager(RecordManager):
         group_ids: Sequence[str] | None = None,
         limit: int | None = None,
     ) -> list[str]:
-        """For a run's clean-up, a group has only the scopes that the run has seen it in.
+        """For a run's clean-up, a group's keys are limited to the scopes that the run has seen.
 
         So with `source_key=("tenant", "source")`, indexing one tenant's faq.md leaves another's.
         """
         source_key = self._store.source_key
-        run = before if isinstance(before, _Run) and before.scopes else None
+        run = before if isinstance(before, _Began) and before.scopes else None
         scoped = run is not None and group_ids is not None and len(source_key) > 1
         entries = self._entries.find(
             None if group_ids is None else names_of("group_ids", group_ids),

@@ -13,7 +13,7 @@ _left: dict[str, Entry] = {}  # the vectors that the latest such failure had pai
 
 @contextmanager
 def resuming(collection: Collection, batch: Batch) -> Iterator[None]:
-    """Offer a collection in memory those of its texts, and take what it keeps if it fails too."""
+    """Pass kept vectors from a failed in-memory collection to the next, for the same texts."""
     if collection.path is not None:
         yield
         return

@@ -74,7 +74,7 @@ class Search:
         self._collection, self._k = collection, k
         self._filter = tree_of(both(filter, query_filter))
         self._threshold, self._score_key, self._options = score_threshold, score_key, options
-        self._terms = 1  # how many similarities a score is the sum of
+        self._query_vectors = 1  # a MaxSim score is a sum over this many
 
     @property
     def needs_vector(self) -> bool:
@@ -82,7 +82,7 @@ class Search:
 
     def run(self, vector: ArrayLike | None) -> Scored:
         if self._options["mode"] == "maxsim" and vector is not None:
-            self._terms = len(np.atleast_2d(as_floats(vector, "The query")))
+            self._query_vectors = len(np.atleast_2d(as_floats(vector, "The query")))
         scored = []
         for hit in self._collection.search(vector, self._k, self._filter, **self._options):
             if self._threshold is None or self.relevance(hit.score) >= self._threshold:
@@ -101,7 +101,7 @@ class Search:
             return (1 + math.tanh(score / 2)) / 2  # the logistic function, which cannot overflow
         if mode == "keyword":
             return score / (1 + score)
-        score /= self._terms
+        score /= self._query_vectors
         if mode != "hybrid" and self._collection.config.metric == "euclidean":
             return 1 / (1 - score)
         return min(1.0, max(0.0, score))

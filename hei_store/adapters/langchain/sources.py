@@ -8,7 +8,7 @@ from typing import Any
 
 from hei_store.adapters.langchain.documents import DEFAULT, SOURCE_KEY, Keys, part_of, source_of
 from hei_store.collection import Collection
-from hei_store.model import metadata, source_keys
+from hei_store.model import source_keys
 from hei_store.model.checks import checked_text, in_order, listed
 from hei_store.model.entries import Entry
 from hei_store.model.errors import InputError, MismatchError
@@ -30,7 +30,7 @@ def checked_keys(given: SourceKey) -> Keys | None:
 
 
 def scope_of(values: Mapping[str, Any], keys: Keys) -> tuple[str | None, ...]:
-    """What tells apart the documents of one name, such as their tenant."""
+    """A document's *scope*: the values, such as a tenant, that set it apart from its namesakes."""
     return tuple(part_of(values.get(key)) for key in keys if key != _name_key(keys))
 
 
@@ -39,7 +39,7 @@ def _name_key(keys: Keys) -> str:
 
 
 def sources_named(collection: Collection, keys: Keys, what: str, given: Iterable[Any]) -> list[str]:
-    """The sources for tuples with a value for each key, or for names in whatever scope."""
+    """The sources meant by `given`: a tuple is one document, and a name is all that have it."""
     found, names = [], set()
     for item in listed(what, given):
         whole = len(keys) > 1 and isinstance(item, (tuple, list))
@@ -67,7 +67,7 @@ def _name_in(source: str, keys: Keys) -> str:
 
 
 def agreed_keys(collection: Collection, wanted: Keys | None) -> Keys | None:
-    """The keys that the collection records, which are `wanted` if it recorded none before."""
+    """The keys that the collection has recorded. If it has none, it records `wanted` now."""
     entries = collection.entries(source_keys.NAMESPACE)
     if recorded := source_keys.recorded(entries):
         if wanted not in (None, recorded):
@@ -100,11 +100,6 @@ def _refile(collection: Collection, keys: Keys) -> None:
 
 
 def _is_ours(record: Record) -> bool:
-    """LlamaIndex and a folder's sync find their rows by the sources that they gave them."""
+    """Rows of LlamaIndex or of a folder must keep their sources, by which those find them."""
     theirs = record.payload is not None or (record.owner or "").startswith("folder:")
     return not theirs and record.source == source_of(record.metadata)
-
-
-def sources_of(metadatas: Sequence[str], keys: Keys) -> list[str | None]:
-    """`source_of` for metadata as it is stored."""
-    return [source_of(values, keys) for values in metadata.loads_all(list(metadatas))]

@@ -3,7 +3,8 @@
 from collections.abc import Iterable, Mapping, Sequence
 from copy import copy
 from dataclasses import replace
-from typing import Any, Self, cast
+from functools import partial
+from typing import Any, Self, Unpack, cast
 
 from langchain_core.documents import Document
 from langchain_core.embeddings import Embeddings
@@ -18,30 +19,27 @@ from hei_store.adapters.langchain.documents import (
     batch_of_texts,
     document_of,
     names_of,
+    source_of,
 )
 from hei_store.adapters.langchain.embeddings import embedder_of
 from hei_store.adapters.langchain.filters import DocumentFilter, tree_of
-from hei_store.adapters.langchain.load import Load
 from hei_store.adapters.langchain.resuming import resuming
 from hei_store.adapters.langchain.searchable import Searchable
-from hei_store.adapters.langchain.sources import (
-    SourceKey,
-    agreed_keys,
-    checked_keys,
-    sources_named,
-    sources_of,
-)
+from hei_store.adapters.langchain.sources import SourceKey, agreed_keys, checked_keys, sources_named
 from hei_store.adapters.opening import (
     Closing,
     Location,
+    Settings,
+    check_writable,
     closed_on_error,
     open_collection,
-    refuse_arguments,
+    refuse_unknown,
 )
 from hei_store.adapters.threaded import threaded
+from hei_store.embedding.job import Job
+from hei_store.model import metadata
 from hei_store.model.batches import Batch
-from hei_store.model.checks import listed
-from hei_store.model.config import DEFAULT_RECALL, HEIConfig, Metric
+from hei_store.model.checks import listed, whole_number
 from hei_store.model.errors import InputError
 
 Ids = Iterable[Any] | None
@@ -53,7 +51,7 @@ class HEIVectorStore(Searchable, Closing):
 
     A file records which model made its vectors, and another is a `MismatchError`. That costs four
     embeddings at the first add or vector search; `check_model=False` skips it. Without an
-    `embedding`, only keyword search and the methods that take vectors work. The other arguments are
+    `embedding`, only keyword search and the methods that take vectors work. The `settings` are
     `Collection`'s, and `store.collection` is that collection. `path` may also be a collection that
     is already open, which then stays its owner's to close.
 
@@ -67,16 +65,11 @@ class HEIVectorStore(Searchable, Closing):
         path: Location = None,
         collection: str = "default",
         *,
-        recall: float = DEFAULT_RECALL,
-        metric: Metric | None = None,
-        config: HEIConfig | None = None,
-        read_only: bool = False,
-        create: bool = True,
         check_model: bool = True,
         source_key: SourceKey = None,
-        **unknown: object,
+        **settings: Unpack[Settings],
     ) -> None:
-        refuse_arguments(unknown, "embedding")
+        refuse_unknown(settings, "embedding")
         if embedding is not None and not hasattr(embedding, "embed_query"):
             raise InputError(
                 f"embedding must be a LangChain Embeddings, not {type(embedding).__name__}."
@@ -85,16 +78,7 @@ class HEIVectorStore(Searchable, Closing):
         self._keys, self.check_model = checked_keys(source_key), check_model
         unchecked = embedding is None or path is None or not check_model
         embedder = None if unchecked else embedder_of(cast(Embeddings, embedding))
-        opened, self._owns_collection = open_collection(
-            path,
-            embedder,
-            name=collection,
-            recall=recall,
-            metric=metric,
-            config=config,
-            read_only=read_only,
-            create=create,
-        )
+        opened, self._owns_collection = open_collection(path, collection, embedder, settings)
         super().__init__(opened, embedding)
         with closed_on_error(self):
             self._keys = agreed_keys(opened, self._keys)
@@ -206,9 +190,8 @@ class HEIVectorStore(Searchable, Closing):
         if not all(isinstance(pair, (tuple, list)) and len(pair) == 2 for pair in pairs):
             raise InputError("add_embeddings takes pairs, as from zip(texts, vectors).")
         batch = batch_of_texts([text for text, _ in pairs], metadatas, ids)
-        with self._load(batch, kwargs) as load:
-            load.take(vector for _, vector in pairs)
-            return load.commit()
+        self._job(batch, **kwargs).give([vector for _, vector in pairs])
+        return list(batch.ids)
 
     async def aadd_documents(
         self, documents: Iterable[Document], ids: Ids = None, **kwargs: Any
@@ -223,22 +206,35 @@ class HEIVectorStore(Searchable, Closing):
 
     aadd_embeddings = threaded(add_embeddings)
 
-    def _load(self, batch: Batch, options: dict[str, Any]) -> Load:
-        if (keys := self.source_key) != DEFAULT:
-            batch = replace(batch, sources=sources_of(batch.metadatas, keys))
-        return Load(self.collection, claimed(batch), **options)
-
     def _add(self, batch: Batch, options: dict[str, Any]) -> list[str]:
-        with self._load(batch, options) as load:
-            for texts in load.batches():
-                load.take(self._model.embed_documents(texts))
-            return load.commit()
+        self._job(batch, **options).run(lambda texts: self._model.embed_documents(texts))
+        return list(batch.ids)
 
     async def _aadd(self, batch: Batch, options: dict[str, Any]) -> list[str]:
-        with await run_in_executor(None, self._load, batch, options) as load:
-            for texts in load.batches():
-                await run_in_executor(None, load.take, await self._model.aembed_documents(texts))
-            return await run_in_executor(None, load.commit)
+        job = await run_in_executor(None, self._job, batch, **options)
+        await job.arun(lambda texts: self._model.aembed_documents(texts))
+        return list(batch.ids)
+
+    def _job(
+        self,
+        batch: Batch,
+        /,
+        batch_size: int = 512,
+        replace_sources: bool = False,
+        current_time: object = None,  # TimeWeightedVectorStoreRetriever passes on its own option
+        **unknown: object,
+    ) -> Job:
+        """The job that embeds a batch, and then writes all of it in one transaction."""
+        for name in unknown:
+            raise InputError(f"Unknown option {name!r}. Use ids, batch_size or replace_sources.")
+        check_writable(self.collection)
+        if (keys := self.source_key) != DEFAULT:
+            decoded = metadata.loads_all(list(batch.metadatas))
+            batch = replace(batch, sources=[source_of(values, keys) for values in decoded])
+        replacing = {s for s in batch.sources if s is not None} if replace_sources else ()
+        write = partial(self.collection.write, claimed(batch), replacing=replacing)
+        texts = [text or "" for text in batch.texts]
+        return Job(self.collection, texts, whole_number("batch_size", batch_size), write)
 
     # The rest. The inherited async forms run these on a thread.
 

@@ -5,11 +5,11 @@ from collections.abc import Mapping, Sequence
 from llama_index.core.schema import BaseNode
 from llama_index.core.storage.docstore.keyval_docstore import KVDocumentStore
 
-from hei_store.adapters.llama_index.filters import in_documents
+from hei_store.adapters.llama_index.filters import records_in
 from hei_store.adapters.llama_index.index_store import HEIIndexStore
 from hei_store.adapters.llama_index.kvstore import HEIKVStore, Value
+from hei_store.adapters.llama_index.leftovers import Leftovers
 from hei_store.adapters.llama_index.nodes import document_of, node_of, stamp_of
-from hei_store.adapters.llama_index.versions import Leftovers
 from hei_store.adapters.threaded import threaded
 from hei_store.collection import Collection
 from hei_store.model.errors import InputError
@@ -22,13 +22,15 @@ class HEIDocumentStore(KVDocumentStore):
     """The docstore for a collection's own vector store.
 
     It reads the collection's nodes as well as the ones added to it, so neither is stored twice.
-    A document's hash counts only while the collection has its chunks, or the docstore has nodes of
-    it for another index. However chunks were deleted, a refresh brings them back, and those that
-    came without a hash are replaced, not doubled.
 
-    Beside its hash, an entry may be marked "chunkless" (the document is meant to have no chunks),
-    "whole" (it is in the docstore unsplit, and had no chunks) or "dropped" (an index deleted it
-    from the docstore, while the collection kept its chunks).
+    LlamaIndex skips a document whose hash the docstore knows. So a hash is reported only while the
+    collection has the document's chunks, or the docstore has nodes of it for another index. A
+    refresh then restores chunks that were deleted, and replaces any that came without a hash.
+
+    The hash comes from the *stamp* on the chunks, or else from the document's entry here. An entry
+    may be marked "chunkless" (the document is meant to have no chunks), "whole" (it is in the
+    docstore unsplit, and had no chunks) or "dropped" (an index deleted it from the docstore, while
+    the collection kept its chunks).
     """
 
     def __init__(self, collection: Collection) -> None:
@@ -51,8 +53,7 @@ class HEIDocumentStore(KVDocumentStore):
         return self.get_document(doc_id, raise_error=False) is not None
 
     def _first_chunk(self, doc_id: str) -> Record | None:
-        tree = in_documents(self._collection, [doc_id])
-        return next(self._collection.records(tree, page_size=1), None)
+        return next(records_in(self._collection, [doc_id], page_size=1), None)
 
     def _entry(self, doc_id: str) -> Value:
         return self._values.get(doc_id, self._metadata_collection) or {}
@@ -60,13 +61,13 @@ class HEIDocumentStore(KVDocumentStore):
     def get_document_hash(self, doc_id: str) -> str | None:
         entry = self._entry(doc_id)
         if "whole" in entry or ("doc_hash" in entry and self.ref_doc_exists(doc_id)):
-            return str(entry["doc_hash"])  # the chunks may be at another version than these nodes
+            return str(entry["doc_hash"])  # that of the nodes here, though the chunks may differ
         if (chunk := self._first_chunk(doc_id)) and "dropped" in entry:
             return UNKNOWN_HASH
         return (chunk and stamp_of(chunk)) or self.hash_without_stamp(doc_id, chunk is not None)
 
     def hash_without_stamp(self, doc_id: str, has_chunks: bool) -> str | None:
-        """The hash of what the collection itself has of a document."""
+        """The hash of a document whose chunks, if it has any, carry no stamp."""
         entry = self._entry(doc_id)
         if not has_chunks:
             return entry["doc_hash"] if "chunkless" in entry or "ref_doc_id" in entry else None
@@ -77,7 +78,7 @@ class HEIDocumentStore(KVDocumentStore):
         entry = self._entry(doc_id)
         old = entry.get("doc_hash")
         if old not in (None, doc_hash) and self.ref_doc_exists(doc_id):
-            # An index whose vector store holds the text takes its docstore to be empty.
+            # LlamaIndex leaves the old nodes in the docstore if the vector store holds the text.
             self._leftovers().remove(doc_id, lambda made_from: made_from == old)
         whole = {"whole": True} if "whole" in entry and old == doc_hash else {}
         self._values.put(doc_id, {"doc_hash": doc_hash} | whole, self._metadata_collection)
@@ -106,10 +107,10 @@ class HEIDocumentStore(KVDocumentStore):
         return set(self._values.get_many(ids, self._node_collection))
 
     def stamps(self, doc_ids: list[str] | None = None) -> dict[str, str | None]:
-        """For each of the documents that has chunks, the hash on its first, in one pass."""
-        tree = None if doc_ids is None else in_documents(self._collection, doc_ids)
+        """The hash on the first chunk of each of these documents, or of all, that has chunks."""
+        docs = self._collection
         stamps: dict[str, str | None] = {}
-        for record in self._collection.records(tree):
+        for record in docs.records() if doc_ids is None else records_in(docs, doc_ids, 1000):
             if (document := document_of(record)) not in stamps:
                 stamps[document] = stamp_of(record)
         return stamps
@@ -127,7 +128,7 @@ class HEIDocumentStore(KVDocumentStore):
         return {value: key for key, value in hashes.items()}
 
     def note_written(self, doc_ids: list[str], chunkless: Mapping[str, str]) -> None:
-        """The index has replaced these documents, and some, such as empty ones, have no chunks."""
+        """Drop the old hashes of replaced documents, and note those of any that have no chunks."""
         entries = self._values.get_many(doc_ids, self._metadata_collection)
         copies = self.copies_among(list(entries))
         outdated = [key for key in entries if key not in copies and not self.ref_doc_exists(key)]

@@ -24,7 +24,7 @@ class LocalEmbedding(BaseEmbedding):
     that is already loaded.
     """
 
-    # Fields, so that an ingestion cache tells settings apart and a worker process has them.
+    # These are fields so that they are part of an ingestion cache's keys, and reach workers.
     query_prompt: str | None = None
     passage_prompt: str | None = None
     device: str | None = None
@@ -84,7 +84,7 @@ def embedder_of(model: BaseEmbedding) -> Embedder:
 
 @dataclass(frozen=True, eq=False)
 class _Uncached:
-    """A model beneath its embeddings cache, which could answer with another model's vectors."""
+    """Calls a model directly, since its cache could answer with another model's vectors."""
 
     model: BaseEmbedding
     kind: Literal["passages", "query"]
@@ -102,5 +102,5 @@ class _Uncached:
         return id(self.model)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """LlamaIndex strips what it cannot pickle from the very model that it is given."""
+        """Pickle a copy, since LlamaIndex deletes from a model whatever it cannot pickle."""
         return _Uncached, (copy(self.model), self.kind)

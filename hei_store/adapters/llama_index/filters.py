@@ -3,7 +3,7 @@
 Where that function raises on a row, as when it compares text with a number, the row fails the test.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from datetime import datetime
 from typing import Any
 
@@ -19,6 +19,7 @@ from hei_store.model import filters
 from hei_store.model.checks import names
 from hei_store.model.errors import InputError
 from hei_store.model.filters import And, Attribute, Field, Filter, FilterLike, Not, Or, where
+from hei_store.model.records import Record
 
 type NodeFilter = MetadataFilters | MetadataFilter | FilterLike
 SOURCE_KEY = "ref_doc_id"
@@ -44,12 +45,19 @@ def with_ids(node_ids: Iterable[str]) -> Filter:
 def in_documents(collection: Collection, doc_ids: Iterable[str]) -> Filter:
     """The chunks of these documents, or the documents themselves if they were stored unsplit."""
     keys = names("doc_ids", doc_ids)
-    return Or((where(Attribute.SOURCE, "$in", keys), with_ids(unsplit(collection, keys))))
+    whole = with_ids(record.id for record in unsplit(collection, keys))
+    return Or((where(Attribute.SOURCE, "$in", keys), whole))
 
 
-def unsplit(collection: Collection, doc_ids: Iterable[str]) -> list[str]:
-    """Those of the ids that name a node which has no source, and so is its own document."""
-    return [record.id for record in collection.get(doc_ids) if record.source is None]
+def records_in(collection: Collection, doc_ids: list[str], page_size: int) -> Iterator[Record]:
+    """The records that `in_documents` matches, read by id and source with no need of the index."""
+    yield from unsplit(collection, doc_ids)
+    yield from collection.records(where(Attribute.SOURCE, "$in", doc_ids), page_size=page_size)
+
+
+def unsplit(collection: Collection, doc_ids: Iterable[str]) -> list[Record]:
+    """The records with these ids that have no source, and so are documents in themselves."""
+    return [record for record in collection.get(doc_ids) if record.source is None]
 
 
 def _translate(spec: MetadataFilters | MetadataFilter, depth: int) -> Filter | None:
@@ -68,6 +76,7 @@ def _translate(spec: MetadataFilters | MetadataFilter, depth: int) -> Filter | N
 
 
 def _on_key(spec: MetadataFilter) -> Filter:
+    """The key "ref_doc_id" means a record's source, unless its metadata has that key."""
     field = (spec.key,)
     test = _test(field, spec.operator, spec.value)
     if spec.key != SOURCE_KEY:

@@ -49,7 +49,7 @@ class HEIGraphStore(SimpleGraphStore):
         self._set(subj, [edge for edge in self._edges(subj) if edge != [rel, obj]])
 
     def _edges(self, subj: str) -> list[list[str]]:
-        """From the file, to which another handle may have added."""
+        """Read from the file, not from memory, as another handle may have added some."""
         edges: list[list[str]] = (self._values.get(subj, _TRIPLETS) or {}).get("edges", [])
         return edges
 
@@ -100,7 +100,7 @@ class HEIPropertyGraphStore(SimplePropertyGraphStore):
         with self._changing() as graph:
             before = self._keys()
             super().delete(*conditions, **named)
-            # It removes both ends of a triplet, and every query would fail on their other edges.
+            # That removed nodes but not their other edges, on which every query would fail.
             for subj, rel, obj in list(graph.triplets):
                 if subj not in graph.nodes or obj not in graph.nodes:
                     graph.triplets.remove((subj, rel, obj))

@@ -4,7 +4,7 @@ import os
 from asyncio import to_thread
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from hashlib import sha256
 from typing import Any, Self
 
@@ -23,6 +23,7 @@ from hei_store.adapters.llama_index.docstore import HEIDocumentStore
 from hei_store.adapters.llama_index.embeddings import embedder_of
 from hei_store.adapters.llama_index.filters import unsplit
 from hei_store.adapters.llama_index.index_store import blank
+from hei_store.adapters.llama_index.leftovers import Leftovers
 from hei_store.adapters.llama_index.nodes import document_of, node_of, records_of, stamp
 from hei_store.adapters.llama_index.retriever import (
     HEIRetriever,
@@ -30,12 +31,11 @@ from hei_store.adapters.llama_index.retriever import (
     take_store_options,
 )
 from hei_store.adapters.llama_index.store import HEIVectorStore
-from hei_store.adapters.llama_index.versions import Leftovers
-from hei_store.adapters.opening import Closing, Location, check_writable
+from hei_store.adapters.opening import Closing, Location, check_writable, closed_on_error
 from hei_store.adapters.threaded import threaded
 from hei_store.embedding.job import Job
 from hei_store.model.batches import check_records
-from hei_store.model.checks import listed, names, whole_number
+from hei_store.model.checks import Array, listed, names, whole_number
 from hei_store.model.errors import InputError
 from hei_store.model.plain import mended
 from hei_store.model.records import Record
@@ -95,7 +95,7 @@ class HEIVectorStoreIndex(VectorStoreIndex, Closing):
                 transformations=transformations,
                 show_progress=show_progress,
             )
-            self._hashes = self._vector_store.docstore
+            self._own_docstore = self._vector_store.docstore  # `_docstore` may be the user's own
             if nodes or objects:
                 self.insert_nodes([*(nodes or ()), *(objects or ())])
             on_error.pop_all()
@@ -118,11 +118,9 @@ class HEIVectorStoreIndex(VectorStoreIndex, Closing):
             transformations=transformations,
             **kwargs,
         )
-        with ExitStack() as on_error, index._callback_manager.as_trace("index_construction"):
-            if storage_context is None:
-                on_error.callback(index.close)
+        closing = closed_on_error(index) if storage_context is None else nullcontext()
+        with closing, index._callback_manager.as_trace("index_construction"):
             index._put_documents(documents, {})
-            on_error.pop_all()
         return index
 
     @classmethod
@@ -143,13 +141,13 @@ class HEIVectorStoreIndex(VectorStoreIndex, Closing):
     def vector_store(self) -> HEIVectorStore:
         return self._vector_store
 
-    def _vet(self, model: Any) -> None:
+    def _check(self, model: Any) -> None:
         if self._check_model:
             self._vector_store.client.use_model(embedder_of(model))
 
     def _check_ready(self) -> None:
         check_writable(self._vector_store.client)
-        self._vet(self._embed_model)
+        self._check(self._embed_model)
 
     # Reading
 
@@ -166,7 +164,7 @@ class HEIVectorStoreIndex(VectorStoreIndex, Closing):
         kind = MaxSimRetriever if options.get("mode") == "maxsim" else HEIRetriever
         retriever = kind(self, **kwargs)
         if retriever._needs_embedding():
-            self._vet(retriever._embed_model)
+            self._check(retriever._embed_model)
         return retriever
 
     @property
@@ -194,24 +192,19 @@ class HEIVectorStoreIndex(VectorStoreIndex, Closing):
         """Write the nodes, as the only chunks of these documents."""
         if self._use_async:
             asyncio_run(self._aput(nodes, documents))
-            return
-        records, waiting, job = self._checked(nodes)
-        with job:
-            job.run(self._embed_model.get_text_embedding_batch)
-            self._write(records, waiting, job, documents)
+        else:
+            self._job(nodes, documents).run(self._embed_model.get_text_embedding_batch)
 
     async def _aput(self, nodes: Sequence[BaseNode], documents: Sequence[Document]) -> None:
         model = self._embed_model
         at_once = max(1, self._insert_batch_size // model.embed_batch_size)
         if model.num_workers and model.num_workers > 1:
             at_once = min(at_once, model.num_workers)
-        records, waiting, job = await to_thread(self._checked, nodes)
-        with job:
-            await job.arun(model.aget_text_embedding_batch, at_once)
-            await to_thread(self._write, records, waiting, job, documents)
+        job = await to_thread(self._job, nodes, documents)
+        await job.arun(model.aget_text_embedding_batch, at_once)
 
-    def _checked(self, nodes: Sequence[BaseNode]) -> tuple[list[Record], list[Record], Job]:
-        """The records, those that lack a vector, and their job. Faults show before it is paid."""
+    def _job(self, nodes: Sequence[BaseNode], documents: Sequence[Document]) -> Job:
+        """The job that embeds and writes the nodes. Bad ones are refused before it is paid for."""
         nodes = listed("nodes", nodes)
         self._validate_serializable(nodes)
         records, waiting, texts = [], [], []
@@ -225,34 +218,39 @@ class HEIVectorStoreIndex(VectorStoreIndex, Closing):
         if waiting:
             check_records(records)
         self._check_ready()
-        size = min(self._insert_batch_size, self._embed_model.embed_batch_size)
-        collection = self._vector_store.client
-        job = Job(collection, texts, size, describe=lambda n: f"The embedding of {waiting[n].id!r}")
-        return records, waiting, job
 
-    def _write(
-        self, records: list[Record], waiting: list[Record], job: Job, documents: Sequence[Document]
-    ) -> None:
-        for record, vector in zip(waiting, job.vectors(), strict=True):
-            record.vector = vector
+        def write(vectors: Array) -> None:
+            for record, vector in zip(waiting, vectors, strict=True):
+                record.vector = vector
+            self._write(records, documents)
+
+        size = min(self._insert_batch_size, self._embed_model.embed_batch_size)
+        client = self._vector_store.client
+        return Job(
+            client, texts, size, write, describe=lambda n: f"The embedding of {waiting[n].id!r}"
+        )
+
+    def _write(self, records: list[Record], documents: Sequence[Document]) -> None:
         collection, hashes = self._vector_store.client, _hashes_of(documents)
         chunkless = stamp(records, hashes) if hashes else {}
-        is_shared = not (isinstance(self._docstore, HEIDocumentStore) and self._hashes.is_unused())
-        replaced = self._hashes.stamps(list(hashes)) if is_shared and hashes else {}
+        # A pipeline or another index may have put copies of the old nodes in the docstore.
+        ours = self._own_docstore
+        is_shared = not (isinstance(self._docstore, HEIDocumentStore) and ours.is_unused())
+        replaced = ours.stamps(list(hashes)) if is_shared and hashes else {}
         collection.put(records, replacing=list(hashes))
         if hashes and (old := unsplit(collection, hashes.keys() - {r.id for r in records})):
-            collection.delete(old)
+            collection.delete(record.id for record in old)
         if is_shared:
             self._update_docstore(records, replaced, {document.hash for document in documents})
         if is_shared or chunkless:
-            self._hashes.note_written(list(hashes), chunkless)
+            ours.note_written(list(hashes), chunkless)
 
     def _update_docstore(
         self, records: list[Record], replaced: Iterable[str], current: set[str]
     ) -> None:
-        """Leave no earlier version of these records, or of the `replaced` documents."""
-        copies = self._hashes.copies_among([record.id for record in records])
-        self._hashes.add_documents([node_of(record) for record in records if record.id in copies])
+        """Update the docstore's copies of the records, and delete old nodes of the `replaced`."""
+        copies = self._own_docstore.copies_among([record.id for record in records])
+        self._own_docstore.add_documents([node_of(r) for r in records if r.id in copies])
         leftovers = self._leftovers()
         for key in replaced:
             leftovers.remove(key, lambda made_from: made_from not in current)
@@ -293,27 +291,24 @@ class HEIVectorStoreIndex(VectorStoreIndex, Closing):
         return flags
 
     def _stale(self, documents: Sequence[Document]) -> tuple[list[Document], list[bool]]:
-        documents = _encodable(documents)
+        """The documents that are new or changed, and a flag for each of those given."""
+        documents = _checked(documents)
         hashes = _hashes_of(documents)
-        stored = self._hashes.stamps(list(hashes))
-        changed = {
-            key
-            for key, value in hashes.items()
-            if value != (stored.get(key) or self._hashes.hash_without_stamp(key, key in stored))
-        }
+        ours = self._own_docstore
+        stamps = ours.stamps(list(hashes))
+        stored = {k: stamps.get(k) or ours.hash_without_stamp(k, k in stamps) for k in hashes}
+        changed = {key for key in hashes if hashes[key] != stored[key]}
         return [d for d in documents if d.id_ in changed], [d.id_ in changed for d in documents]
 
     def _put_documents(self, documents: Sequence[Document], options: dict[str, Any]) -> None:
-        documents = _encodable(documents)
-        if _hashes_of(documents):
+        if documents := _checked(documents):
             self._check_ready()  # transformations may call models too
             options = {"show_progress": self._show_progress} | options
             nodes = run_transformations(documents, self._transformations, **options)
             self._put(nodes, documents)
 
     async def _aput_documents(self, documents: Sequence[Document], options: dict[str, Any]) -> None:
-        documents = _encodable(documents)
-        if _hashes_of(documents):
+        if documents := _checked(documents):
             await to_thread(self._check_ready)
             options = {"show_progress": self._show_progress} | options
             nodes = await arun_transformations(documents, self._transformations, **options)
@@ -360,10 +355,12 @@ def _store_of(context: StorageContext, path: object, options: dict[str, Any]) ->
     return context.vector_store
 
 
-def _encodable(documents: Sequence[Document]) -> list[Document]:
+def _checked(documents: Sequence[Document]) -> list[Document]:
     """LlamaIndex cannot hash a document whose text has surrogates, so a mended copy stands in."""
     documents = listed("documents", documents)
     for row, document in enumerate(documents):
+        if not isinstance(document, BaseNode):
+            raise InputError(f"Row {row} is a {type(document).__name__}, not a Document.")
         if isinstance(document, Document) and (text := mended(document.text)) != document.text:
             documents[row] = document.model_copy()
             documents[row].set_content(text)
@@ -373,9 +370,7 @@ def _encodable(documents: Sequence[Document]) -> list[Document]:
 def _hashes_of(documents: Sequence[Document]) -> dict[str, str]:
     """Each document's hash. Documents that share an id, such as pages, count as one."""
     hashes: dict[str, str] = {}
-    for row, document in enumerate(documents):
-        if not isinstance(document, BaseNode):
-            raise InputError(f"Row {row} is a {type(document).__name__}, not a Document.")
+    for document in documents:
         key, own = document.id_, document.hash
         hashes[key] = sha256((hashes[key] + own).encode()).hexdigest() if key in hashes else own
     return hashes

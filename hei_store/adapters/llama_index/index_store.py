@@ -17,8 +17,8 @@ DEFAULT_INDEX_ID = "default"
 class HEIIndexStore(KVIndexStore):
     """The index store for a collection.
 
-    Any collection is a vector index, so one that has no struct is given a blank one, and opening an
-    index writes nothing.
+    LlamaIndex opens an index from its saved *struct*. A collection needs none to be searched, so a
+    blank one stands in, and opening an index writes nothing.
     """
 
     def __init__(self, collection: Collection) -> None:
@@ -54,7 +54,10 @@ class HEIIndexStore(KVIndexStore):
             super().add_index_struct(index_struct)
 
     def _hides_text(self, struct: IndexDict) -> bool:
-        """A plain `VectorStoreIndex` lists its images and index nodes, then searches only those."""
+        """Whether a struct lists only images and index nodes, as a plain `VectorStoreIndex` does.
+
+        That index would then search only the listed nodes, and miss all of the text.
+        """
         ids = list(struct.nodes_dict)
         return 0 < len(ids) < self._records.count() and all(
             isinstance(node_of(record), ImageNode | IndexNode)

@@ -9,7 +9,6 @@ from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from typing import Any
 
-import numpy as np
 from llama_index.core.schema import (
     BaseNode,
     Document,
@@ -22,7 +21,7 @@ from llama_index.core.schema import (
     TextNode,
 )
 
-from hei_store.embedding.vectors import floats_of
+from hei_store.embedding.vectors import NO_VECTOR, floats_of
 from hei_store.model import metadata
 from hei_store.model.checks import listed
 from hei_store.model.errors import InputError
@@ -36,7 +35,6 @@ _DEFAULTS = {name: value for name, value in vars(TextNode()).items() if name not
 _MEDIA = "text_resource", "image_resource", "audio_resource", "video_resource"
 _SOURCE = NodeRelationship.SOURCE.value
 _STAMP = "document_hash"
-_NO_VECTOR = np.empty(0, np.float32)
 _encode = json.JSONEncoder(separators=(",", ":")).encode
 _decode = json.JSONDecoder().raw_decode
 
@@ -71,7 +69,7 @@ def _record_of(node: BaseNode) -> Record:
             else _dump_link(links, node)
             for kind, links in node.relationships.items()
         }
-    vector = _NO_VECTOR if node.embedding is None else floats_of(node.embedding, "The embedding")
+    vector = NO_VECTOR if node.embedding is None else floats_of(node.embedding, "The embedding")
     # Even an empty payload marks a row whose metadata was embedded with its text.
     payload = _encode(fields) if fields or node.metadata else None
     return Record(node.id_, vector, text, node.metadata, node.ref_doc_id, payload=payload)
@@ -93,7 +91,7 @@ def _dump(node: BaseNode) -> tuple[str, dict[str, Any]]:
 
 
 def _dump_link(link: RelatedNodeInfo, node: BaseNode) -> dict[str, Any]:
-    """Splitters copy a document's metadata onto every link, so it is left out if it is the same."""
+    """A link to another node. Splitters give it the node's own metadata, which is left out."""
     fields = {"node_id": link.node_id, "node_type": link.node_type, "hash": link.hash}
     with suppress(ValueError, TypeError):  # arrays and pandas' NA cannot say if they are equal
         if link.metadata == node.metadata:

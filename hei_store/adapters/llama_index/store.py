@@ -4,7 +4,7 @@ import os
 from collections.abc import Sequence
 from copy import deepcopy
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Self, Unpack, cast
 
 from fsspec import AbstractFileSystem  # type: ignore[import-untyped]
 from fsspec.implementations.local import LocalFileSystem  # type: ignore[import-untyped]
@@ -22,22 +22,16 @@ from pydantic import Field, PrivateAttr
 
 from hei_store.adapters.llama_index.docstore import HEIDocumentStore
 from hei_store.adapters.llama_index.embeddings import embedder_of
-from hei_store.adapters.llama_index.filters import (
-    NodeFilter,
-    all_of,
-    tree_of,
-    unsplit,
-    with_ids,
-)
+from hei_store.adapters.llama_index.filters import NodeFilter, all_of, tree_of, unsplit, with_ids
 from hei_store.adapters.llama_index.graphs import HEIGraphStore, HEIPropertyGraphStore
 from hei_store.adapters.llama_index.index_store import HEIIndexStore
 from hei_store.adapters.llama_index.nodes import node_of, records_of
 from hei_store.adapters.llama_index.search import search
-from hei_store.adapters.opening import Closing, Location, open_collection, refuse_arguments
+from hei_store.adapters.opening import Closing, Location, Settings, open_collection, refuse_unknown
 from hei_store.adapters.threaded import threaded
 from hei_store.collection import Collection
 from hei_store.model.checks import checked_text, names
-from hei_store.model.config import DEFAULT_RECALL, HEIConfig, Metric
+from hei_store.model.config import DEFAULT_RECALL
 from hei_store.model.errors import InputError
 from hei_store.runtime.staging import staged
 
@@ -46,7 +40,7 @@ class HEIVectorStore(BasePydanticVectorStore, Closing):
     """A LlamaIndex vector store in one file, or in memory if there is no `path`.
 
     Given the `embed_model`, the store records which model made its vectors, and another is a
-    `MismatchError`. The other arguments are `Collection`'s, and `store.client` is that collection.
+    `MismatchError`. The `settings` are `Collection`'s, and `store.client` is that collection.
     `path` may also be a collection that is already open, which then stays its owner's to close.
     """
 
@@ -64,28 +58,14 @@ class HEIVectorStore(BasePydanticVectorStore, Closing):
         collection: str = "default",
         *,
         embed_model: BaseEmbedding | None = None,
-        recall: float = DEFAULT_RECALL,
-        metric: Metric | None = None,
-        config: HEIConfig | None = None,
-        read_only: bool = False,
-        create: bool = True,
-        **unknown: object,
+        **settings: Unpack[Settings],
     ) -> None:
-        for name in "stores_text", "is_embedding_query":  # which unpickling passes
-            if unknown.pop(name, True) is not True:
+        for name in "stores_text", "is_embedding_query":  # fields that `from_dict` passes
+            if cast(dict[str, object], settings).pop(name, True) is not True:
                 raise InputError(f"{name} is always True for a HEIVectorStore. Leave it out.")
-        refuse_arguments(unknown, "embed_model")
+        refuse_unknown(settings, "embed_model")
         embedder = None if embed_model is None else embedder_of(embed_model)
-        client, owned = open_collection(
-            path,
-            embedder,
-            name=collection,
-            recall=recall,
-            metric=metric,
-            config=config,
-            read_only=read_only,
-            create=create,
-        )
+        client, owned = open_collection(path, collection, embedder, settings)
         fields: dict[str, Any] = {
             "path": client.path and str(client.path),
             "collection": client.name,
@@ -101,7 +81,7 @@ class HEIVectorStore(BasePydanticVectorStore, Closing):
 
     @property
     def client(self) -> Collection:
-        # Pydantic's own route to a private attribute raises and catches an error on the way.
+        # `self._client` is slow: pydantic raises and catches an error to find a private attribute.
         client: Collection = self.__pydantic_private__["_client"]  # type: ignore[index]
         return client
 
@@ -176,8 +156,8 @@ class HEIVectorStore(BasePydanticVectorStore, Closing):
         _refuse(delete_kwargs)
         keys = [checked_text("ref_doc_id", ref_doc_id)]
         self.client.delete(sources=keys)
-        if whole := unsplit(self.client, keys):
-            self.client.delete(whole)
+        if unsplit(self.client, keys):
+            self.client.delete(keys)
 
     def delete_nodes(
         self, node_ids: list[str] | None = None, filters: NodeFilter = None, **delete_kwargs: Any
@@ -256,6 +236,6 @@ class _NoImageStore(SimpleVectorStore):
 
 
 def _refuse(unknown: dict[str, Any]) -> None:
-    """A condition that was ignored would delete too much."""
+    """Raise for any of these arguments, since ignoring a condition would delete too much."""
     for name in unknown:
         raise InputError(f"Unknown argument {name!r}. Use delete_nodes(node_ids, filters).")

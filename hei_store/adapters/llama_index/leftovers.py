@@ -22,6 +22,7 @@ class Leftovers:
 
     @cached_property
     def listed(self) -> set[str]:
+        """Every string in the other indexes' structs, and so the id of each node they list."""
         structs = [s for s in self._index_store.index_structs() if type(s) is not IndexDict]
         return {text for struct in structs for text in _strings(json.loads(struct.to_json()))}
 
