@@ -11,7 +11,7 @@ from typing import Any, Self, Unpack
 from numpy.typing import ArrayLike
 
 from hei_store.backend import Backend
-from hei_store.core import calibration
+from hei_store.core.searching import calibration
 from hei_store.core.snapshot import Explanation, Snapshot
 from hei_store.embedding.contract import Contract, asked_for
 from hei_store.embedding.embedder import Embedder, Fingerprint

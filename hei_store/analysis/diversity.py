@@ -10,10 +10,10 @@ import numpy as np
 from hei_store.analysis.subjects import Data, check_enough, sample_rows, subject_of
 from hei_store.analysis.tables import table
 from hei_store.collection import Collection
-from hei_store.core import generation as generations
-from hei_store.core.generation import FittedView, Generation
-from hei_store.core.hyperedges import subsets
 from hei_store.core.index import HEIIndex
+from hei_store.core.learning import generation as generations
+from hei_store.core.learning.generation import FittedView, Generation
+from hei_store.core.learning.hyperedges import subsets
 from hei_store.model.checks import Array, as_matrix, whole_number
 from hei_store.model.config import HEIConfig, View
 

@@ -7,8 +7,8 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from hei_store.collection import Collection
-from hei_store.core.generation import Generation
 from hei_store.core.index import HEIIndex
+from hei_store.core.learning.generation import Generation
 from hei_store.model import filters
 from hei_store.model.checks import Array, recall_target
 from hei_store.model.config import DEFAULT_RECALL, HEIConfig

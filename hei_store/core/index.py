@@ -6,10 +6,10 @@ from typing import Self
 import numpy as np
 from numpy.typing import ArrayLike
 
-from hei_store.core import calibration
 from hei_store.core.arrays import Array, aligned
-from hei_store.core.pinning import Pinned
-from hei_store.core.plan import Plan
+from hei_store.core.machine.pinning import Pinned
+from hei_store.core.searching import calibration
+from hei_store.core.searching.plan import Plan
 from hei_store.core.snapshot import Explanation, Snapshot
 from hei_store.model.checks import as_floats, as_matrix, as_query, recall_target, whole_number
 from hei_store.model.config import DEFAULT_RECALL, HEIConfig

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from hei_store.core.arrays import Array
-from hei_store.core.jit import kernel, u64
+from hei_store.core.machine.jit import kernel, u64
 from hei_store.model.config import KEY_BITS, MAX_POSTINGS
 from hei_store.model.errors import HEIError
 

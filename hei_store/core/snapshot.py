@@ -9,17 +9,19 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-from hei_store.core import calibration, heap, narrowing, overlap, search, strays
 from hei_store.core.arrays import Array, bitmap_of, pack, population, unpack
-from hei_store.core.calibration import Calibration
-from hei_store.core.candidates import NO_LISTS, Lists
-from hei_store.core.codes import Codes
-from hei_store.core.generation import Generation
-from hei_store.core.narrowing import Funnel
-from hei_store.core.pinning import Pinned
-from hei_store.core.plan import EXACT, PLAN, Plan
+from hei_store.core.learning import strays
+from hei_store.core.learning.codes import Codes
+from hei_store.core.learning.generation import Generation
+from hei_store.core.machine import heap
+from hei_store.core.machine.pinning import Pinned
 from hei_store.core.postings import Postings
-from hei_store.core.search import NO_VECTORS, Scratch, Tables
+from hei_store.core.searching import calibration, narrowing, overlap, search
+from hei_store.core.searching.calibration import Calibration
+from hei_store.core.searching.candidates import NO_LISTS, Lists
+from hei_store.core.searching.narrowing import Funnel
+from hei_store.core.searching.plan import EXACT, PLAN, Plan
+from hei_store.core.searching.search import NO_VECTORS, Scratch, Tables
 from hei_store.model.checks import as_query
 from hei_store.model.config import HEIConfig
 

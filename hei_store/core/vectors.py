@@ -4,10 +4,10 @@ from typing import get_args
 
 import numpy as np
 
-from hei_store.core import heap
 from hei_store.core.arrays import LINE, Array
-from hei_store.core.jit import f32, f64, kernel, reduction, step
-from hei_store.core.simd import prefetch
+from hei_store.core.machine import heap
+from hei_store.core.machine.jit import f32, f64, kernel, reduction, step
+from hei_store.core.machine.simd import prefetch
 from hei_store.model.checks import MAX_MAGNITUDE
 from hei_store.model.config import Metric
 

@@ -6,9 +6,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from hei_store.core import calibration, generation
-from hei_store.core.generation import Generation
+from hei_store.core.learning import generation
+from hei_store.core.learning.generation import Generation
 from hei_store.core.postings import Postings
+from hei_store.core.searching import calibration
 from hei_store.core.snapshot import Snapshot
 from hei_store.index import segment
 from hei_store.index.filtering.columns import HEADINGS, Columns

@@ -12,8 +12,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from hei_store.core import maxsim, vectors
+from hei_store.core import vectors
 from hei_store.core.arrays import Array, bitmap_of, holds, runs, unpack
+from hei_store.core.searching import maxsim
 from hei_store.core.snapshot import Allowed, Snapshot
 from hei_store.index.version import Version
 from hei_store.model.filters import Attribute, Field

@@ -3,12 +3,12 @@
 import numpy as np
 
 from hei_store.core.arrays import LINE, Array, round_up
-from hei_store.core.atoms import NO_ATOMS, Atoms
-from hei_store.core.calibration import MISSES, Calibration
-from hei_store.core.codes import Frame
-from hei_store.core.generation import Generation
-from hei_store.core.plan import KS
-from hei_store.core.simd import TILE_ATOMS
+from hei_store.core.learning.atoms import NO_ATOMS, Atoms
+from hei_store.core.learning.codes import Frame
+from hei_store.core.learning.generation import Generation
+from hei_store.core.machine.simd import TILE_ATOMS
+from hei_store.core.searching.calibration import MISSES, Calibration
+from hei_store.core.searching.plan import KS
 from hei_store.core.vectors import METRIC_CODES
 from hei_store.index.slots import SlotMap
 from hei_store.model.config import MAX_ATOMS

@@ -10,8 +10,8 @@ from math import ceil
 import numpy as np
 
 from hei_store.core.arrays import holds
-from hei_store.core.pinning import Pinned
-from hei_store.core.plan import Plan
+from hei_store.core.machine.pinning import Pinned
+from hei_store.core.searching.plan import Plan
 from hei_store.core.snapshot import Allowed, Snapshot
 from hei_store.model.checks import Array
 

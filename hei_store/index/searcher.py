@@ -8,9 +8,10 @@ from typing import Any, Concatenate
 
 import numpy as np
 
-from hei_store.core import bm25, vectors
+from hei_store.core import vectors
 from hei_store.core.arrays import holds, members
-from hei_store.core.bm25 import Statistics
+from hei_store.core.searching import bm25
+from hei_store.core.searching.bm25 import Statistics
 from hei_store.core.snapshot import Allowed, Explanation
 from hei_store.index import late_interaction, words
 from hei_store.index.passing import passing

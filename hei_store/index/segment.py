@@ -7,8 +7,8 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from hei_store.core import postings, snapshot
-from hei_store.core.codes import Codes
-from hei_store.core.generation import Generation
+from hei_store.core.learning.codes import Codes
+from hei_store.core.learning.generation import Generation
 from hei_store.core.postings import Postings
 from hei_store.index.filtering.columns import Columns
 from hei_store.index.words import Inverter

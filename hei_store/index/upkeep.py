@@ -12,8 +12,9 @@ from math import isqrt
 
 import numpy as np
 
-from hei_store.core import calibration, generation
-from hei_store.core.calibration import Calibration
+from hei_store.core.learning import generation
+from hei_store.core.searching import calibration
+from hei_store.core.searching.calibration import Calibration
 from hei_store.core.snapshot import Snapshot
 from hei_store.index import building, learned, segment
 from hei_store.index.building import Built

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from hei_store.core.arrays import bitmap_of, holds, pack, unpack
-from hei_store.core.codes import Codes
-from hei_store.core.generation import Generation
+from hei_store.core.learning.codes import Codes
+from hei_store.core.learning.generation import Generation
 from hei_store.core.snapshot import Allowed, Snapshot
 from hei_store.index import learned
 from hei_store.index.filtering.column import Column

@@ -14,7 +14,7 @@ from typing import Any, NoReturn, Self
 
 import ray
 
-from hei_store.core.bm25 import Statistics
+from hei_store.core.searching.bm25 import Statistics
 from hei_store.core.snapshot import Explanation
 from hei_store.index import words
 from hei_store.model.changes import Deletion, Update, Write

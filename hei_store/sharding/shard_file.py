@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
-from hei_store.core.bm25 import Statistics
+from hei_store.core.searching.bm25 import Statistics
 from hei_store.file.backend import FileBackend
 from hei_store.index.searcher import Searcher
 from hei_store.model.batches import Batch

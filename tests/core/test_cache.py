@@ -9,8 +9,8 @@ from concurrent.futures import ThreadPoolExecutor
 import numba
 import pytest
 
-from hei_store.core import compiler
-from hei_store.core.jit import kernel
+from hei_store.core.machine import compiler
+from hei_store.core.machine.jit import kernel
 
 
 def halved(number):

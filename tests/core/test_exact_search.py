@@ -37,7 +37,7 @@ def test_an_exact_search_of_a_trained_index_uses_no_sketch(index, queries, truth
 
 @pytest.mark.parametrize("dimension", [1, 8192])
 def test_the_smallest_and_largest_dimensions_work_on_every_path(dimension, monkeypatch):
-    monkeypatch.setattr("hei_store.core.generation.TRAIN_AT", 1000)
+    monkeypatch.setattr("hei_store.core.learning.generation.TRAIN_AT", 1000)
     vectors, queries = topical(1500, dimension, topics=40), topical(20, dimension, 1, topics=40)
     index = HEIIndex.build(vectors, HEIConfig(metric="euclidean"))
     truth = [exact_top(vectors, query, 10, "euclidean") for query in queries]

@@ -3,7 +3,7 @@ import weakref
 import numpy as np
 
 from hei_store import HEIIndex
-from hei_store.core import search
+from hei_store.core.searching import search
 
 
 def test_a_search_keeps_its_tables_when_a_racing_thread_caches_others(monkeypatch):

@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 
 from hei_store import HEIConfig, HEIIndex
-from hei_store.core.calibration import plan_for
-from hei_store.core.plan import needs_witnesses
+from hei_store.core.searching.calibration import plan_for
+from hei_store.core.searching.plan import needs_witnesses
 from tests.synthetic import exact_top, recall_of, topical
 
 

@@ -8,8 +8,9 @@ import numpy as np
 import pytest
 
 from hei_store import Collection, StorageError
-from hei_store.core import calibration, training
-from hei_store.core.generation import Generation
+from hei_store.core.learning import training
+from hei_store.core.learning.generation import Generation
+from hei_store.core.searching import calibration
 from hei_store.model.entries import Entry
 from hei_store.storage import migrations, schema
 from tests.formats.make import DELETED, MODEL, ROWS, record

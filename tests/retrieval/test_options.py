@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from hei_store import Collection, InputError
-from hei_store.core.bm25 import Statistics
+from hei_store.core.searching.bm25 import Statistics
 from hei_store.index.searcher import Searcher
 from hei_store.index.words import question_keys
 from hei_store.model.request import with_options

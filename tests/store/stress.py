@@ -11,7 +11,7 @@ from unittest.mock import patch
 import numpy as np
 
 from hei_store import Collection, HEIConfig, Record, View
-from hei_store.core import generation
+from hei_store.core.learning import generation
 from hei_store.index import upkeep
 from tests.synthetic import exact_top, topical
 

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from hei_store import Collection, InputError
-from hei_store.core.generation import Generation
+from hei_store.core.learning.generation import Generation
 from hei_store.index import upkeep
 from tests.store.stress import SMALL, fill, ids_of, in_children, vectors_for
 from tests.synthetic import recall_of, topical

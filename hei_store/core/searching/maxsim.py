@@ -5,10 +5,10 @@ from typing import NamedTuple
 import numpy as np
 
 from hei_store.core.arrays import Array
-from hei_store.core.codes import Codes, Frame
-from hei_store.core.jit import f32, kernel, u64
-from hei_store.core.query import QuerySpace, code_score, prepare, query_space
-from hei_store.core.simd import prefetch_row
+from hei_store.core.learning.codes import Codes, Frame
+from hei_store.core.machine.jit import f32, kernel, u64
+from hei_store.core.machine.simd import prefetch_row
+from hei_store.core.searching.query import QuerySpace, code_score, prepare, query_space
 from hei_store.core.vectors import DOT, EUCLIDEAN
 
 _BLOCK = 1024  # rows that stay in cache while each query vector passes over them

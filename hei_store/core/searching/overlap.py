@@ -9,12 +9,12 @@ from collections.abc import Sequence
 import numpy as np
 
 from hei_store.core.arrays import Array
-from hei_store.core.codes import Codes
-from hei_store.core.generation import FittedView
-from hei_store.core.hyperedges import subsets
-from hei_store.core.jit import f32, has, kernel, u64
+from hei_store.core.learning.codes import Codes
+from hei_store.core.learning.generation import FittedView
+from hei_store.core.learning.hyperedges import subsets
+from hei_store.core.machine.jit import f32, has, kernel, u64
+from hei_store.core.machine.simd import prefetch
 from hei_store.core.postings import Postings
-from hei_store.core.simd import prefetch
 
 _AHEAD = 12
 

@@ -7,7 +7,7 @@ break everywhere.
 import numpy as np
 
 from hei_store.core.arrays import Array
-from hei_store.core.jit import i64, kernel, step, u64
+from hei_store.core.machine.jit import i64, kernel, step, u64
 
 EMPTY = 2**62  # the slot of an entry that nothing has filled
 

@@ -12,7 +12,7 @@ from typing import Any, cast
 import numba
 import numpy as np
 
-from hei_store.core import compiler
+from hei_store.core.machine import compiler
 
 # Casts for use in kernels. Numba widens arithmetic to 64 bits unless told otherwise, and adds a
 # wraparound test to every signed index. It also compiles a step again for each literal argument.

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from hei_store.core.arrays import Array, aligned
-from hei_store.core.codes import (
+from hei_store.core.learning.codes import (
     BIAS,
     NORM,
     RESIDUAL,
@@ -16,8 +16,8 @@ from hei_store.core.codes import (
     peak,
     sketch_lines,
 )
-from hei_store.core.jit import boolean, f32, i32, step, u64
-from hei_store.core.simd import (
+from hei_store.core.machine.jit import boolean, f32, i32, step, u64
+from hei_store.core.machine.simd import (
     BATCH,
     SKETCHES_AHEAD,
     bit_plane,

@@ -5,9 +5,9 @@ from typing import NamedTuple
 import numpy as np
 
 from hei_store.core.arrays import LINE, Array, aligned
-from hei_store.core.codes import SCALE, Codes
-from hei_store.core.jit import i32, kernel, step
-from hei_store.core.simd import TILE_ATOMS, TILE_ROWS, activate_rows
+from hei_store.core.learning.codes import SCALE, Codes
+from hei_store.core.machine.jit import i32, kernel, step
+from hei_store.core.machine.simd import TILE_ATOMS, TILE_ROWS, activate_rows
 
 # At 0.5 or 0.8 a search needs about a tenth more candidates. Queries and new rows must pick as the
 # stored rows did, so a change to it is a change of format.

@@ -10,10 +10,10 @@ many postings as any row, and nothing else need be stored.
 
 import numpy as np
 
-from hei_store.core import atoms, hyperedges
 from hei_store.core.arrays import Array
-from hei_store.core.atoms import Atoms
-from hei_store.core.codes import NORM, Codes, Frame
+from hei_store.core.learning import atoms, hyperedges
+from hei_store.core.learning.atoms import Atoms
+from hei_store.core.learning.codes import NORM, Codes, Frame
 from hei_store.core.vectors import DOT
 from hei_store.model.config import View
 

@@ -10,11 +10,13 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-from hei_store.core import atoms, codes, heap, hyperedges, postings, strays, training
+from hei_store.core import postings
 from hei_store.core.arrays import Array
-from hei_store.core.atoms import NO_ATOMS, Atoms
-from hei_store.core.codes import Codes, Frame
-from hei_store.core.jit import kernel
+from hei_store.core.learning import atoms, codes, hyperedges, strays, training
+from hei_store.core.learning.atoms import NO_ATOMS, Atoms
+from hei_store.core.learning.codes import Codes, Frame
+from hei_store.core.machine import heap
+from hei_store.core.machine.jit import kernel
 from hei_store.core.postings import Postings
 from hei_store.core.vectors import unit
 from hei_store.model.config import HEIConfig, View

@@ -6,15 +6,16 @@ That is accurate to 4 bits, so it keeps spare rows, and int8 codes then put them
 
 import numpy as np
 
-from hei_store.core import heap, probes
 from hei_store.core.arrays import Array, aligned, round_up
-from hei_store.core.atoms import Atoms, atom_norm, code_offset, tiles_of
-from hei_store.core.codes import BIAS, NORM, SCALE, Codes, Frame, enter_frame
-from hei_store.core.generation import Generation
-from hei_store.core.jit import boolean, f32, has, i32, kernel, u64
-from hei_store.core.probes import NO_PROMISE, ProbeSpace
-from hei_store.core.query import QuerySpace, code_product, prepare, query_space
-from hei_store.core.simd import TILE_ROWS, activate_rows, at_least, lowest_bit
+from hei_store.core.learning.atoms import Atoms, atom_norm, code_offset, tiles_of
+from hei_store.core.learning.codes import BIAS, NORM, SCALE, Codes, Frame, enter_frame
+from hei_store.core.learning.generation import Generation
+from hei_store.core.machine import heap
+from hei_store.core.machine.jit import boolean, f32, has, i32, kernel, u64
+from hei_store.core.machine.simd import TILE_ROWS, activate_rows, at_least, lowest_bit
+from hei_store.core.searching import probes
+from hei_store.core.searching.probes import NO_PROMISE, ProbeSpace
+from hei_store.core.searching.query import QuerySpace, code_product, prepare, query_space
 from hei_store.core.vectors import unit
 from hei_store.runtime.threads import in_chunks
 

@@ -9,10 +9,10 @@ from typing import NamedTuple
 import numpy as np
 
 from hei_store.core.arrays import Array, aligned
-from hei_store.core.atoms import Atoms, atom_norm, code_offset, select, tiles_of
-from hei_store.core.codes import NORM, SCALE, Codes
-from hei_store.core.jit import f32, i32, kernel
-from hei_store.core.simd import TILE_ROWS, activate_rows
+from hei_store.core.learning.atoms import Atoms, atom_norm, code_offset, select, tiles_of
+from hei_store.core.learning.codes import NORM, SCALE, Codes
+from hei_store.core.machine.jit import f32, i32, kernel
+from hei_store.core.machine.simd import TILE_ROWS, activate_rows
 from hei_store.core.vectors import unit
 from hei_store.runtime.threads import in_chunks
 

@@ -5,10 +5,10 @@ from typing import NamedTuple
 import numpy as np
 
 from hei_store.core.arrays import Array
-from hei_store.core.jit import i64, step, u64
-from hei_store.core.narrowing import CHUNK, Funnel
+from hei_store.core.machine.jit import i64, step, u64
+from hei_store.core.machine.simd import copy_line, lowest_bit, prefetch
 from hei_store.core.postings import NO_POSTINGS, PADDING
-from hei_store.core.simd import copy_line, lowest_bit, prefetch
+from hei_store.core.searching.narrowing import CHUNK, Funnel
 
 
 class Lists(NamedTuple):

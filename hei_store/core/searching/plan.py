@@ -9,8 +9,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from hei_store.core.jit import step
-from hei_store.core.pinning import kind_of
+from hei_store.core.machine.jit import step
+from hei_store.core.machine.pinning import kind_of
 
 KS = 10, 30, 100  # a smaller k is searched as the first, and its nearer rows are easier to find
 ByK = tuple[float, float, float]  # a setting at each of `KS`

@@ -15,7 +15,7 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 
 from hei_store.core.arrays import LINE, Array
-from hei_store.core.jit import step
+from hei_store.core.machine.jit import step
 
 Value = Any
 I1, I8, I16, I32, I64 = map(ir.IntType, (1, 8, 16, 32, 64))

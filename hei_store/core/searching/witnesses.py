@@ -6,11 +6,11 @@ an even sample of the rows. The best that no probe has reached are its *witnesse
 nearly as well as the hits, rows like it may score better.
 """
 
-from hei_store.core.codes import Codes
-from hei_store.core.jit import f32, has, i64, step, u32, u64
-from hei_store.core.narrowing import Funnel
-from hei_store.core.query import Query, bound_by_sketch
-from hei_store.core.simd import at_least, lowest_bit, prefetch, prefetch_row
+from hei_store.core.learning.codes import Codes
+from hei_store.core.machine.jit import f32, has, i64, step, u32, u64
+from hei_store.core.machine.simd import at_least, lowest_bit, prefetch, prefetch_row
+from hei_store.core.searching.narrowing import Funnel
+from hei_store.core.searching.query import Query, bound_by_sketch
 
 _PARTS = 8  # of the sample, each of which gives one witness
 _FEWEST, _ONE_IN = 256, 1024  # the sample's size at the default recall: whichever is more

@@ -11,7 +11,7 @@ import numpy as np
 from numba import types
 from numba.extending import intrinsic
 
-from hei_store.core.jit import kernel
+from hei_store.core.machine.jit import kernel
 
 _ROOM = 2048  # bytes; each array takes about 70
 

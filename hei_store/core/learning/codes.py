@@ -13,8 +13,8 @@ from typing import NamedTuple
 import numpy as np
 
 from hei_store.core.arrays import LINE, Array, aligned, round_up
-from hei_store.core.jit import boolean, f32, f64, i32, kernel, reduction, step
-from hei_store.core.simd import bit_plane, hadamard
+from hei_store.core.machine.jit import boolean, f32, f64, i32, kernel, reduction, step
+from hei_store.core.machine.simd import bit_plane, hadamard
 from hei_store.core.vectors import COSINE, DOT, EUCLIDEAN, METRIC_CODES, dot, unit
 from hei_store.model.config import Metric
 

@@ -11,7 +11,7 @@ from math import comb
 import numpy as np
 
 from hei_store.core.arrays import Array
-from hei_store.core.jit import kernel, step, u64
+from hei_store.core.machine.jit import kernel, step, u64
 from hei_store.model.config import KEY_BITS, View
 
 

@@ -21,7 +21,7 @@ from hei_store.runtime import forks
 
 # Taken on import: by the time of a compilation, an upgrade may have replaced the files.
 _SOURCES = hashlib.sha256(
-    b"".join(file.read_bytes() for file in sorted(Path(__file__).parent.rglob("*.py")))
+    b"".join(file.read_bytes() for file in sorted(Path(__file__).parents[1].rglob("*.py")))
 ).hexdigest()
 
 

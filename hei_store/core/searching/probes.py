@@ -14,11 +14,10 @@ from typing import NamedTuple
 import numpy as np
 
 from hei_store.core.arrays import Array, aligned
-from hei_store.core.atoms import Atoms, atom_norm, code_offset, first_pick, next_pick
-from hei_store.core.hyperedges import pair_key
-from hei_store.core.jit import f32, i32, i64, step, u64
-from hei_store.core.query import Query
-from hei_store.core.simd import (
+from hei_store.core.learning.atoms import Atoms, atom_norm, code_offset, first_pick, next_pick
+from hei_store.core.learning.hyperedges import pair_key
+from hei_store.core.machine.jit import f32, i32, i64, step, u64
+from hei_store.core.machine.simd import (
     MOST_ALIKE,
     activate_one,
     at_least,
@@ -29,6 +28,7 @@ from hei_store.core.simd import (
     prefetch,
     prefetch_row,
 )
+from hei_store.core.searching.query import Query
 
 MAX_PROBES = 32_768  # in one round
 _REST = 32  # the level of no activation; a strong leader can carry a partner that is below it

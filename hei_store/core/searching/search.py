@@ -4,10 +4,17 @@ from typing import NamedTuple
 
 import numpy as np
 
-from hei_store.core import codes, narrowing, probes, strays, turns, vectors, witnesses
+from hei_store.core import vectors
 from hei_store.core.arrays import Array
-from hei_store.core.atoms import NO_ATOMS, Atoms
-from hei_store.core.candidates import (
+from hei_store.core.learning import codes, strays
+from hei_store.core.learning.atoms import NO_ATOMS, Atoms
+from hei_store.core.learning.codes import BIAS, NORM, Codes, Frame
+from hei_store.core.machine import turns
+from hei_store.core.machine.jit import i64, kernel, passage, step, u64
+from hei_store.core.machine.pinning import kind_of, unpin
+from hei_store.core.machine.simd import prefetch, prefetch_row
+from hei_store.core.searching import narrowing, probes, witnesses
+from hei_store.core.searching.candidates import (
     NO_LISTS,
     Lists,
     copy_lists,
@@ -15,11 +22,8 @@ from hei_store.core.candidates import (
     list_unseen,
     take_unseen,
 )
-from hei_store.core.codes import BIAS, NORM, Codes, Frame
-from hei_store.core.jit import i64, kernel, passage, step, u64
-from hei_store.core.narrowing import CANDIDATES, CHUNK, PATH, PROBES, Funnel
-from hei_store.core.pinning import kind_of, unpin
-from hei_store.core.plan import (
+from hei_store.core.searching.narrowing import CANDIDATES, CHUNK, PATH, PROBES, Funnel
+from hei_store.core.searching.plan import (
     KS,
     PLAN,
     Plan,
@@ -31,9 +35,8 @@ from hei_store.core.plan import (
     settings_for,
     witness_floor,
 )
-from hei_store.core.probes import NO_FLOOR, NO_PROMISE, ProbeSpace
-from hei_store.core.query import Query, QuerySpace, code_product, prepare, query_space
-from hei_store.core.simd import prefetch, prefetch_row
+from hei_store.core.searching.probes import NO_FLOOR, NO_PROMISE, ProbeSpace
+from hei_store.core.searching.query import Query, QuerySpace, code_product, prepare, query_space
 
 PATHS = "exact scan", "sketch scan", "hyperedges"
 EXACT_SCAN, SKETCH_SCAN, HYPEREDGES = range(3)

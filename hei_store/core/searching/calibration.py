@@ -11,11 +11,11 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike
 
-from hei_store.core import neighbours
 from hei_store.core.arrays import Array
-from hei_store.core.codes import Codes
-from hei_store.core.generation import Generation
-from hei_store.core.plan import EXACT, KS, NEVER, Plan, expected_promise
+from hei_store.core.learning.codes import Codes
+from hei_store.core.learning.generation import Generation
+from hei_store.core.searching import neighbours
+from hei_store.core.searching.plan import EXACT, KS, NEVER, Plan, expected_promise
 from hei_store.model.checks import as_matrix
 from hei_store.model.config import DEFAULT_RECALL, Metric
 from hei_store.model.errors import InputError

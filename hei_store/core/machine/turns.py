@@ -8,8 +8,8 @@ to wait for it in the kernel. This is a hint: races on it cost time, never corre
 import numpy as np
 
 from hei_store.core.arrays import Array, aligned
-from hei_store.core.jit import step
-from hei_store.core.simd import reread
+from hei_store.core.machine.jit import step
+from hei_store.core.machine.simd import reread
 
 BETWEEN = aligned((1,), np.int64)  # names the thread that is between two searches, or is 0
 _PATIENCE = 30_000  # reads, which take several microseconds

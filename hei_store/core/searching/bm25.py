@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from hei_store.core import heap
 from hei_store.core.arrays import Array
-from hei_store.core.jit import f32, has, kernel, u64
+from hei_store.core.machine import heap
+from hei_store.core.machine.jit import f32, has, kernel, u64
 from hei_store.core.postings import Postings
 
 K1, B = 1.2, 0.75

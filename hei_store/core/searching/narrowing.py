@@ -8,12 +8,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from hei_store.core import heap
 from hei_store.core.arrays import LINE, Array, aligned, sparse
-from hei_store.core.codes import BIAS, NORM, Codes
-from hei_store.core.jit import f32, i32, i64, routine, step, u64
-from hei_store.core.query import Query, bound_by_sketch, code_score
-from hei_store.core.simd import at_least, count_at_least, lowest_bit, prefetch, prefetch_row
+from hei_store.core.learning.codes import BIAS, NORM, Codes
+from hei_store.core.machine import heap
+from hei_store.core.machine.jit import f32, i32, i64, routine, step, u64
+from hei_store.core.machine.simd import at_least, count_at_least, lowest_bit, prefetch, prefetch_row
+from hei_store.core.searching.query import Query, bound_by_sketch, code_score
 
 # What `Funnel.tally` counts.
 PATH, PROBES, CANDIDATES, REFINED, SHORTLISTED = range(5)

@@ -1,0 +1,1 @@
+"""Learning a generation from some rows, and encoding rows with it."""

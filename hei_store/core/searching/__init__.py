@@ -1,0 +1,1 @@
+"""The stages of a search, the plan that steers them, and its calibration."""
