@@ -11,6 +11,7 @@ def threaded[T](method: Callable[..., T]) -> Callable[..., Coroutine[Any, Any, T
 
     @wraps(method)
     async def run(self: object, /, *args: Any, **kwargs: Any) -> T:
-        return await to_thread(getattr(self, method.__name__), *args, **kwargs)
+        bound: Callable[..., T] = getattr(self, method.__name__)
+        return await to_thread(bound, *args, **kwargs)
 
     return run
