@@ -7,7 +7,7 @@ from importlib import import_module
 from pathlib import Path
 from pkgutil import iter_modules
 
-from benchmarks.harness import Bench
+from benchmarks.harness import SIZES, Bench
 
 SUITES = [module.name for module in iter_modules([str(Path(__file__).parent / "suites")])]
 
@@ -20,6 +20,7 @@ def main() -> None:
     parser.add_argument("--scale", type=float, default=1, help="use this share of each set's rows")
     parser.add_argument("--plots", type=Path, help="write plots to this folder")
     parser.add_argument("--documents", type=Path, help="a folder of real documents, to index")
+    parser.add_argument("--sizes", type=int, nargs="+", default=SIZES, help="rows, for scale")
     options = parser.parse_args()
     for unknown in set(options.suites) - set(SUITES):
         parser.error(f"there is no suite {unknown!r}")
@@ -34,6 +35,7 @@ def main() -> None:
                 options.scale,
                 options.plots,
                 options.documents,
+                options.sizes,
             )
             for table in import_module(f"benchmarks.suites.{suite}").run(bench):
                 print(table, end="\n\n", flush=True)

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+SIZES = 10_000, 1_000_000
 QUERIES = 1000  # the first rows of each set are held out as its queries
 
 
@@ -30,6 +31,7 @@ class Bench:
     scale: float
     plots: Path | None
     documents: Path | None = None  # a real folder to index
+    sizes: Sequence[int] = SIZES  # the rows that the `scale` suite compares
 
     def rows(self, count: int) -> int:
         return max(1, int(count * self.scale))

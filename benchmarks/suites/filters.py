@@ -117,7 +117,6 @@ def _hybrid(bench: Bench, corpus: Corpus, docs: Collection) -> Table:
 
 
 def _first_searches(corpus: Corpus, docs: Collection) -> Table:
-    """The only scan of the records is a key's first use in a process."""
     table, query = Table("First searches", ["Search", "Median ms"]), corpus.queries[0]
     first_uses, after_writes = [], []
     for _ in range(5):

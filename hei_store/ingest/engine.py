@@ -19,6 +19,7 @@ from hei_store.ingest.vectors import VectorSupply
 from hei_store.model.batches import check_records
 from hei_store.model.entries import Entry
 from hei_store.model.errors import InputError
+from hei_store.model.filters import And, Attribute, Condition
 from hei_store.model.records import Record
 
 LEDGER = "sync:"  # this and the owner make the namespace of a ledger's entries
@@ -160,10 +161,12 @@ class Sync:
         self.report.reused += len(records) - paid
 
     def _replaced(self, names: list[str], records: list[Record]) -> Iterable[Record]:
-        """The stored records of these sources, and any others that have the ids of `records`."""
+        """This sync's records of these sources, and any others that have the ids of `records`."""
         found = {}
-        if old := [name for name in names if name in self.counts]:
-            found = {r.id: r for r in self._collection.records({"$source": {"$in": old}})}
+        if old := frozenset(name for name in names if name in self.counts):
+            owned = Condition(Attribute.OWNER, "in", frozenset([self._owner]))
+            ours = And((Condition(Attribute.SOURCE, "in", old), owned))
+            found = {record.id: record for record in self._collection.records(ours)}
         found |= {r.id: r for r in self._collection.get({r.id for r in records} - found.keys())}
         for record in records:
             if record.id in found and found[record.id].owner != self._owner:

@@ -158,8 +158,7 @@ def _drives(
     root: Path, known: Sequence[str], sources: list[Source], report: SyncReport
 ) -> tuple[str, ...]:
     """The subfolders that are mounted drives, or were. One that is away is reported as failed."""
-    folders = set(map(Path, {source.name.rpartition(os.sep)[0] for source in sources}))
-    above = folders.union(*(folder.parents for folder in folders))
+    above = _folders_above(source.name for source in sources)
     filled = {str(folder) for folder in above if root in folder.parents}
     away = [drive for drive in known if drive not in filled and not os.path.ismount(drive)]
     for drive in away:
@@ -219,15 +218,18 @@ def _files(root: Path, exclude: list[str], report: SyncReport) -> Iterator[os.Di
 
 def _check_no_overlap(collection: Collection, root: Path, sources: list[str]) -> None:
     """Two syncs would each keep a copy of a shared file, and searches would find both."""
-    here = Path(_name(root))
-    for other in map(Path, synced_folders(collection)):
-        if other != here and (other.is_relative_to(here) or here.is_relative_to(other)):
-            theirs = collection.sources(_OWNER + str(other))
+    for other in sorted(_folders_above(sources) - {Path(_name(root))}):
+        if theirs := collection.sources(_OWNER + str(other)):
             for shared in filter(theirs.__contains__, sources):
                 raise InputError(
                     f"{shared} is already indexed as part of {other}. Index that folder again,"
                     " or first remove it with hei forget."
                 )
+
+
+def _folders_above(files: Iterable[str]) -> set[Path]:
+    folders = set(map(Path, {file.rpartition(os.sep)[0] for file in files}))
+    return folders.union(*(folder.parents for folder in folders))
 
 
 def _chunks(
