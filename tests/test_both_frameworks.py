@@ -9,6 +9,7 @@ from llama_index.core import Document
 from hei_store import Collection, InputError, MismatchError, NotFoundError
 from hei_store.adapters import langchain, llama_index
 from hei_store.local_model import LocalModel
+from hei_store.model.request import Options
 from tests.llama_index_adapter.parts import Lines, Words, library, near, node, only, texts_of
 
 
@@ -87,6 +88,22 @@ def test_each_option_gives_the_same_hits_and_scores(both, theirs, ours):
     assert [(n.node_id, n.text, n.metadata, n.score) for n in nodes] == [
         (d.id, d.page_content, d.metadata, score) for d, score in documents
     ]
+
+
+@pytest.mark.parametrize("name", Options.__annotations__)
+def test_every_option_that_the_collection_declares_reaches_it(both, name, monkeypatch):
+    store, index, value, asked = *both, object(), []
+
+    def search(_, *arguments, **options):
+        asked.append(options[name])
+        return []
+
+    monkeypatch.setattr(Collection, "search", search)
+    store.as_retriever(**{name: value}).invoke("owls")
+    store.as_retriever(search_kwargs={name: value}).invoke("owls")
+    index.as_retriever(**{name: value}).retrieve("owls")
+    index.as_retriever(vector_store_kwargs={name: value}).retrieve("owls")
+    assert asked == [value] * 4
 
 
 def test_each_deletes_the_others_rows_by_source(both):

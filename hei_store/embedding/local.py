@@ -5,7 +5,7 @@ import os
 import threading
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 
@@ -37,9 +37,7 @@ def _is_downloaded(repository: str, reranker: bool) -> bool:
     return any(name.endswith("ForSequenceClassification") for name in architectures)
 
 
-def _load(
-    kind: Literal["SentenceTransformer", "CrossEncoder"], name: str, device: str | None
-) -> Any:
+def _load(kind: str, name: str, device: str | None) -> Any:
     with needs_extra("sentence-transformers"):
         import sentence_transformers
     load = getattr(sentence_transformers, kind)
@@ -57,12 +55,22 @@ def _load(
 class _Local:
     """A model that loads on first use. A copy or a pickle has no weights, and loads its own."""
 
+    _kind: str  # the library's class for it
+
     def __init__(self, name: str | os.PathLike[str], device: str | None) -> None:
         # A folder's absolute path survives a change of directory. Anything else is a hub name.
         self.name = str(Path(name).resolve()) if Path(name).is_dir() else os.fspath(name)
         self.device = device
         self._transformer: Any = None
         self._lock = threading.RLock()  # a tokenizer serves one thread at a time
+
+    @property
+    def transformer(self) -> Any:
+        """The `SentenceTransformer` or `CrossEncoder` itself."""
+        with self._lock:
+            if self._transformer is None:
+                self._transformer = _load(self._kind, self.name, self.device)
+            return self._transformer
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_transformer": None, "_lock": None}
@@ -78,6 +86,8 @@ class LocalModel(_Local):
     that needs prompts but declares none, such as "query: " and "passage: " for e5.
     """
 
+    _kind = "SentenceTransformer"
+
     def __init__(
         self,
         name: str | os.PathLike[str] = DEFAULT_MODEL,
@@ -90,32 +100,19 @@ class LocalModel(_Local):
         self.query_prompt, self.passage_prompt = query_prompt, passage_prompt
         self.embedder = Embedder(self.name, self.embed_passages, self.embed_query)
 
-    @property
-    def transformer(self) -> Any:
-        """The `SentenceTransformer` itself."""
-        with self._lock:
-            if self._transformer is None:
-                self._transformer = _load("SentenceTransformer", self.name, self.device)
-            return self._transformer
-
     def embed_passages(self, texts: list[str]) -> Array:
-        with self._lock:
-            declared = self.transformer.prompts
+        if (prompt := self.passage_prompt) is None:
             # Left to itself the library takes an empty "document" prompt over a real "passage" one.
-            prompts = (declared.get(name) for name in ("document", "passage", "corpus"))
-            prompt = self.passage_prompt
-            if prompt is None:
-                prompt = next(filter(None, prompts), None)
-            vectors = self.transformer.encode_document(
-                list(map(mended, texts)), prompt=prompt, show_progress_bar=False
-            )
-        return np.asarray(vectors, np.float32)
+            declared = map(self.transformer.prompts.get, ("document", "passage", "corpus"))
+            prompt = next(filter(None, declared), None)
+        return self._encode(self.transformer.encode_document, texts, prompt)
 
     def embed_queries(self, texts: list[str]) -> Array:
+        return self._encode(self.transformer.encode_query, texts, self.query_prompt)
+
+    def _encode(self, encode: Any, texts: list[str], prompt: str | None) -> Array:
         with self._lock:
-            vectors = self.transformer.encode_query(
-                list(map(mended, texts)), prompt=self.query_prompt, show_progress_bar=False
-            )
+            vectors = encode(list(map(mended, texts)), prompt=prompt, show_progress_bar=False)
         return np.asarray(vectors, np.float32)
 
     def embed_query(self, text: str) -> Array:
@@ -129,6 +126,8 @@ class LocalReranker(_Local):
     costs a run of the model for each passage. Scores are on the model's own scale.
     """
 
+    _kind = "CrossEncoder"
+
     def __init__(
         self, name: str | os.PathLike[str] = DEFAULT_RERANKER, *, device: str | None = None
     ) -> None:
@@ -137,9 +136,6 @@ class LocalReranker(_Local):
     def __call__(self, question: str, passages: list[str]) -> list[float]:
         if not passages:
             return []
+        pairs = [(mended(question), mended(passage)) for passage in passages]
         with self._lock:
-            if self._transformer is None:
-                self._transformer = _load("CrossEncoder", self.name, self.device)
-            pairs = [(mended(question), mended(passage)) for passage in passages]
-            scores: list[float] = self._transformer.predict(pairs, show_progress_bar=False).tolist()
-        return scores
+            return list(map(float, self.transformer.predict(pairs, show_progress_bar=False)))

@@ -35,6 +35,12 @@ def test_generators_and_empty_lists_are_taken(store):
     assert store.add_documents(Document(text, id=text) for text in "ab") == ["a", "b"]
 
 
+def test_an_empty_add_changes_nothing(tenants):
+    before = tenants.collection.info()
+    assert tenants.add_documents([], replace_sources=True) == tenants.add_embeddings([]) == []
+    assert tenants.collection.info() == before
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [

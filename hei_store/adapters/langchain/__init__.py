@@ -2,9 +2,9 @@
 
 from hei_store.adapters.langchain.documents import records_of
 from hei_store.adapters.langchain.embeddings import LocalEmbeddings, embedder_of
+from hei_store.adapters.langchain.filters import HEITranslator
 from hei_store.adapters.langchain.record_manager import HEIRecordManager
-from hei_store.adapters.langchain.retriever import HEIRetriever
-from hei_store.adapters.langchain.self_query import HEITranslator
+from hei_store.adapters.langchain.search import HEIRetriever
 from hei_store.adapters.langchain.store import HEIVectorStore
 
 __all__ = [

@@ -18,36 +18,31 @@ from hei_store.model.checks import MAX_NAME_CHARACTERS, listed
 from hei_store.model.errors import InputError
 from hei_store.model.records import Record
 
+type Ids = Iterable[Any] | None
+type Metadatas = Iterable[Mapping[str, Any] | None] | None
 type Keys = tuple[str, ...]  # the metadata that identifies a document
 SOURCE_KEY = "source"
 DEFAULT: Keys = (SOURCE_KEY,)
 
 
-def records_of(documents: Iterable[Document], ids: Iterable[Any] | None = None) -> list[Record]:
+def records_of(documents: Iterable[Document], ids: Ids = None) -> list[Record]:
     """One checked record for each document, in order, with its vector still to be set.
 
     A record's id is the one in `ids`, or else the document's own, or else a new UUID. Its source is
     `metadata["source"]`. An `InputError` names the first row that could not be stored.
     """
-    documents = listed("documents", documents)
-    batch = batch_of(documents, ids)
-    return [
-        Record(key, NO_VECTOR, document.page_content, document.metadata, source)
-        for key, source, document in zip(batch.ids, batch.sources, documents, strict=True)
-    ]
+    texts, metadatas, ids = columns_of(documents, ids)
+    batch = batch_of(texts, metadatas, ids)
+    rows = zip(batch.ids, texts, metadatas, batch.sources, strict=True)
+    return [Record(key, NO_VECTOR, text, values, source) for key, text, values, source in rows]
 
 
-def batch_of(documents: Iterable[Document], ids: Iterable[Any] | None) -> Batch:
-    """`records_of`, in the form in which they are written."""
+def columns_of(documents: Iterable[Document], ids: Ids) -> tuple[list[str], list[Any], list[Any]]:
+    """The documents' texts, metadatas and ids. An id in `ids` replaces a document's own."""
     documents = checked_documents(documents)
-    return batch_of_texts(
-        [document.page_content for document in documents],
-        [document.metadata for document in documents],
-        [
-            document.id if key is None else key
-            for key, document in zip(_each("ids", ids, len(documents)), documents, strict=True)
-        ],
-    )
+    given = zip(_each("ids", ids, len(documents)), documents, strict=True)
+    keys = [document.id if key is None else key for key, document in given]
+    return [d.page_content for d in documents], [d.metadata for d in documents], keys
 
 
 def checked_documents(documents: Iterable[Document]) -> list[Document]:
@@ -58,10 +53,8 @@ def checked_documents(documents: Iterable[Document]) -> list[Document]:
     return documents
 
 
-def batch_of_texts(
-    texts: Iterable[str], metadatas: Iterable[Any] | None, ids: Iterable[Any] | None
-) -> Batch:
-    """`batch_of` for documents given as parallel lists."""
+def batch_of(texts: Iterable[str], metadatas: Metadatas, ids: Ids) -> Batch:
+    """Check parallel lists, and give a new UUID to each text that has no id."""
     texts = listed("texts", texts)
     for row, text in enumerate(texts):
         if text is None:

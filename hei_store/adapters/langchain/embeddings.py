@@ -1,6 +1,7 @@
 """Embedding models, between LangChain's interface and ours."""
 
 import os
+from typing import cast
 
 from langchain_core.embeddings import Embeddings
 
@@ -24,12 +25,10 @@ class LocalEmbeddings(Embeddings):
         self.model_name = self.model.name
 
     def embed_documents(self, texts: list[str]) -> list[list[float]]:
-        vectors: list[list[float]] = self.model.embed_passages(texts).tolist()
-        return vectors
+        return cast(list[list[float]], self.model.embed_passages(texts).tolist())
 
     def embed_query(self, text: str) -> list[float]:
-        vector: list[float] = self.model.embed_query(text).tolist()
-        return vector
+        return cast(list[float], self.model.embed_query(text).tolist())
 
 
 def model_name(embeddings: Embeddings) -> str | None:

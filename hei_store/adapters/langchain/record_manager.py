@@ -1,32 +1,65 @@
-"""The bookkeeping of LangChain's `index()`, in the same file as the documents."""
+"""The bookkeeping of LangChain's `index()`, in the same file as the documents.
+
+`index()` calls the manager and the store in turn, and passes only ids between them. `claimed` and
+`Listed` are how the store still learns which namespace an add or a delete is for.
+"""
 
 import time
-from collections.abc import Sequence
+from asyncio import to_thread
+from collections.abc import Callable, Iterable, Sequence
+from contextvars import ContextVar
 from dataclasses import replace
 from hashlib import blake2b
 from math import inf
+from typing import TYPE_CHECKING
 
 from langchain_core.indexing import RecordManager
-from langchain_core.runnables import run_in_executor
 
-from hei_store.adapters.langchain.claims import Listed, awaited
+from hei_store.adapters.common import threaded
 from hei_store.adapters.langchain.documents import names_of
 from hei_store.adapters.langchain.sources import scope_of
-from hei_store.adapters.langchain.store import HEIVectorStore
-from hei_store.adapters.threaded import threaded
 from hei_store.collection import Collection
 from hei_store.model import owners
+from hei_store.model.batches import Batch
 from hei_store.model.checks import checked_text
 from hei_store.model.entries import Entries, Entry
 from hei_store.model.errors import InputError
 from hei_store.model.records import Record
 
+if TYPE_CHECKING:
+    from hei_store.adapters.langchain.store import HEIVectorStore
+
 _PREFIX, _DEFAULT = "langchain/", "default"  # of the namespaces of entries
 _STORED = "stored"  # the value of a key whose document was in the collection when it was noted
+# A manager's owner, and the ids that it last found missing, which `index()` adds next.
+_missing = ContextVar[tuple[str | None, frozenset[str]]]("missing", default=(None, frozenset()))
+
+
+def claimed(batch: Batch) -> Batch:
+    """If these are the chunks that `index()` found missing, give them their manager's owner."""
+    owner, ids = _missing.get()
+    if owner is None or not ids.issuperset(batch.ids):
+        return batch
+    return replace(batch, owners=[owner] * len(batch))
+
+
+class Listed(list[str]):
+    """Keys from `list_keys`. The store's `delete` spares those that another namespace holds."""
+
+    def __init__(self, keys: Iterable[str], held: Callable[[list[str]], set[str]]) -> None:
+        super().__init__(keys)
+        self._held, self.spared = held, set[str]()
+
+    def doomed(self) -> list[str]:
+        self.spared = self._held(self)
+        return [key for key in self if key not in self.spared]
 
 
 class _Began(float):
-    """When a run of `index()` began. It passes this to each call, so it carries the run's state."""
+    """The time when a run of `index()` began, with what the run has seen so far.
+
+    `index()` hands this same object back to each call, which is how a call knows its run.
+    """
 
     def __init__(self, _: float) -> None:
         self.reached: dict[str, int] = {}  # the position of each source's last chunk so far
@@ -139,7 +172,7 @@ class HEIRecordManager(RecordManager):
 
     def exists(self, keys: Sequence[str]) -> list[bool]:
         noted, stored = self._entries.get(keys), {r.id for r in self._collection.get(keys)}
-        awaited.set((self._owner or None, frozenset(keys) - stored))
+        _missing.set((self._owner or None, frozenset(keys) - stored))
         return [key in noted and (key in stored or noted[key].value != _STORED) for key in keys]
 
     def list_keys(
@@ -179,26 +212,21 @@ class HEIRecordManager(RecordManager):
         spared = list(keys.spared) if isinstance(keys, Listed) else []
         if left := [record for record in self._collection.get(spared) if record.owner]:
             for record in left:
-                record.owner = owners.joined(
-                    n for n in owners.split(record.owner) if n != self._owner
-                )
+                others = (name for name in owners.split(record.owner) if name != self._owner)
+                record.owner = owners.joined(others)
             self._collection.put(left)
         self._entries.delete(keys)
         # Two namespaces that clean up at once may each have spared a chunk for the other.
         if spared and (orphans := set(spared) - self._held_elsewhere(spared)):
             self._collection.delete(orphans)
 
-    async def acreate_schema(self) -> None:
-        self.create_schema()
-
-    async def aget_time(self) -> float:
-        return self.get_time()
-
     async def aexists(self, keys: Sequence[str]) -> list[bool]:
-        found, claim = await run_in_executor(None, lambda: (self.exists(keys), awaited.get()))
-        awaited.set(claim)  # the thread had only a copy of this task's context
+        found, claim = await to_thread(lambda: (self.exists(keys), _missing.get()))
+        _missing.set(claim)  # the thread had only a copy of this task's context
         return found
 
+    acreate_schema = threaded(create_schema)
+    aget_time = threaded(get_time)
     aupdate = threaded(update)
     alist_keys = threaded(list_keys)
     adelete_keys = threaded(delete_keys)

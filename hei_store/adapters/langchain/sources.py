@@ -42,14 +42,12 @@ def sources_named(collection: Collection, keys: Keys, what: str, given: Iterable
     """The sources meant by `given`: a tuple is one document, and a name is all that have it."""
     found, names = [], set()
     for item in listed(what, given):
-        whole = len(keys) > 1 and isinstance(item, (tuple, list))
-        if not whole:
+        if len(keys) > 1 and isinstance(item, (tuple, list)):
+            fits = len(item) == len(keys)
+            source = source_of(dict(zip(keys, item, strict=True)), keys) if fits else None
+        else:
             source = source_of({SOURCE_KEY: item})
             names.add(part_of(item))
-        elif len(item) == len(keys):
-            source = source_of(dict(zip(keys, item, strict=True)), keys)
-        else:
-            source = None
         if source is None:
             raise InputError(f"Each of {what} must be a name, or values for {keys}, not {item!r}.")
         found.append(source)

@@ -1,52 +1,47 @@
-"""`HEIVectorStore`: opening a collection for LangChain, and writing to it."""
+"""`HEIVectorStore`: a collection behind LangChain's vector store interface."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from asyncio import to_thread
+from collections.abc import Callable, Iterable, Sequence
 from copy import copy
 from dataclasses import replace
 from functools import partial
-from typing import Any, Self, Unpack, cast
+from typing import Any, Self, Unpack
 
 from langchain_core.documents import Document
 from langchain_core.embeddings import Embeddings
-from langchain_core.runnables import run_in_executor
+from langchain_core.vectorstores import VectorStore
 from numpy.typing import ArrayLike
 
-from hei_store.adapters.langchain.claims import Listed, claimed
+from hei_store.adapters import common
+from hei_store.adapters.common import Closing, Location, Settings, closed_on_error, threaded
 from hei_store.adapters.langchain.documents import (
     DEFAULT,
+    Ids,
     Keys,
+    Metadatas,
     batch_of,
-    batch_of_texts,
+    columns_of,
     document_of,
     names_of,
     source_of,
 )
 from hei_store.adapters.langchain.embeddings import embedder_of
 from hei_store.adapters.langchain.filters import DocumentFilter, tree_of
-from hei_store.adapters.langchain.resuming import resuming
-from hei_store.adapters.langchain.searchable import Searchable
+from hei_store.adapters.langchain.record_manager import Listed, claimed
+from hei_store.adapters.langchain.search import HEIRetriever, Scored, Search, options_for
 from hei_store.adapters.langchain.sources import SourceKey, agreed_keys, checked_keys, sources_named
-from hei_store.adapters.opening import (
-    Closing,
-    Location,
-    Settings,
-    check_writable,
-    closed_on_error,
-    open_collection,
-    refuse_unknown,
-)
-from hei_store.adapters.threaded import threaded
 from hei_store.embedding.job import Job
+from hei_store.embedding.journal import outliving
 from hei_store.model import metadata
 from hei_store.model.batches import Batch
 from hei_store.model.checks import listed, whole_number
 from hei_store.model.errors import InputError
+from hei_store.model.plain import mended
 
-Ids = Iterable[Any] | None
-Metadatas = Iterable[Mapping[str, Any] | None] | None
+type Pairs = Iterable[tuple[str, ArrayLike]]  # each text, with its vector
 
 
-class HEIVectorStore(Searchable, Closing):
+class HEIVectorStore(VectorStore, Closing):
     """A LangChain vector store in one file, or in memory if there is no `path`.
 
     A file records which model made its vectors, and another is a `MismatchError`. That costs four
@@ -69,19 +64,28 @@ class HEIVectorStore(Searchable, Closing):
         source_key: SourceKey = None,
         **settings: Unpack[Settings],
     ) -> None:
-        refuse_unknown(settings, "embedding")
         if embedding is not None and not hasattr(embedding, "embed_query"):
             raise InputError(
                 f"embedding must be a LangChain Embeddings, not {type(embedding).__name__}."
                 ' To name a file, use path="docs.hei".'
             )
-        self._keys, self.check_model = checked_keys(source_key), check_model
-        unchecked = embedding is None or path is None or not check_model
-        embedder = None if unchecked else embedder_of(cast(Embeddings, embedding))
-        opened, self._owns_collection = open_collection(path, collection, embedder, settings)
-        super().__init__(opened, embedding)
+        self._embedding, self.check_model, keys = embedding, check_model, checked_keys(source_key)
+        checks = check_model and path is not None
+        embedder = embedder_of(embedding) if checks and embedding is not None else None
+        opened = common.open_collection(path, collection, embedder, settings, "embedding")
+        self.collection, self._owns_collection = opened
         with closed_on_error(self):
-            self._keys = agreed_keys(opened, self._keys)
+            self._keys = agreed_keys(self.collection, keys)
+
+    @property
+    def embeddings(self) -> Embeddings | None:
+        return self._embedding
+
+    @property
+    def _model(self) -> Embeddings:
+        if self._embedding is None:
+            raise InputError("This store has no model to embed text. Open it with embedding=.")
+        return self._embedding
 
     @property
     def source_key(self) -> Keys:
@@ -89,76 +93,54 @@ class HEIVectorStore(Searchable, Closing):
         self._keys = agreed_keys(self.collection, self._keys)
         return self._keys or DEFAULT
 
-    # Opening and adding at once
+    # Opening a store and adding to it. What it already holds is kept.
 
     @classmethod
     def from_texts(
-        cls,
-        texts: Iterable[str],
-        embedding: Embeddings,
-        metadatas: Metadatas = None,
-        *,
-        ids: Ids = None,
-        **kwargs: Any,
+        cls, texts: Iterable[str], embedding: Embeddings, metadatas: Metadatas = None, **kwargs: Any
     ) -> Self:
-        """Open a store and add to it. What it already holds is kept."""
-        return cls._holding(batch_of_texts(texts, metadatas, ids), embedding, kwargs)
+        batch, options = batch_of(texts, metadatas, kwargs.pop("ids", None)), _add_options(kwargs)
+        store = cls(embedding, **kwargs)
+        with closed_on_error(store), outliving(store.collection, batch.texts):
+            store._add(batch, options)
+        return store
+
+    @classmethod
+    async def afrom_texts(
+        cls, texts: Iterable[str], embedding: Embeddings, metadatas: Metadatas = None, **kwargs: Any
+    ) -> Self:
+        batch = await to_thread(batch_of, texts, metadatas, kwargs.pop("ids", None))
+        options, store = _add_options(kwargs), await to_thread(cls, embedding, **kwargs)
+        with closed_on_error(store), outliving(store.collection, batch.texts):
+            await store._aadd(batch, options)
+        return store
 
     @classmethod
     def from_documents(
-        cls, documents: Iterable[Document], embedding: Embeddings, *, ids: Ids = None, **kwargs: Any
+        cls, documents: Iterable[Document], embedding: Embeddings, **kwargs: Any
     ) -> Self:
-        """Open a store and add to it. What it already holds is kept."""
-        return cls._holding(batch_of(documents, ids), embedding, kwargs)
+        texts, metadatas, kwargs["ids"] = columns_of(documents, kwargs.get("ids"))
+        return cls.from_texts(texts, embedding, metadatas, **kwargs)
+
+    @classmethod
+    async def afrom_documents(
+        cls, documents: Iterable[Document], embedding: Embeddings, **kwargs: Any
+    ) -> Self:
+        texts, metadatas, kwargs["ids"] = await to_thread(columns_of, documents, kwargs.get("ids"))
+        return await cls.afrom_texts(texts, embedding, metadatas, **kwargs)
 
     @classmethod
     def from_embeddings(
         cls,
-        text_embeddings: Iterable[tuple[str, ArrayLike]],
+        text_embeddings: Pairs,
         embedding: Embeddings | None = None,
         metadatas: Metadatas = None,
         ids: Ids = None,
         **kwargs: Any,
     ) -> Self:
-        """`from_texts` for pairs of a text and its vector."""
-        options = _take_add_options(kwargs)
+        options = _add_options(kwargs)
         with closed_on_error(cls(embedding, **kwargs)) as store:
             store.add_embeddings(text_embeddings, metadatas, ids, **options)
-        return store
-
-    @classmethod
-    async def afrom_texts(
-        cls,
-        texts: Iterable[str],
-        embedding: Embeddings,
-        metadatas: Metadatas = None,
-        *,
-        ids: Ids = None,
-        **kwargs: Any,
-    ) -> Self:
-        batch = await run_in_executor(None, batch_of_texts, texts, metadatas, ids)
-        return await cls._aholding(batch, embedding, kwargs)
-
-    @classmethod
-    async def afrom_documents(
-        cls, documents: Iterable[Document], embedding: Embeddings, *, ids: Ids = None, **kwargs: Any
-    ) -> Self:
-        batch = await run_in_executor(None, batch_of, documents, ids)
-        return await cls._aholding(batch, embedding, kwargs)
-
-    @classmethod
-    def _holding(cls, batch: Batch, embedding: Embeddings, kwargs: dict[str, Any]) -> Self:
-        options = _take_add_options(kwargs)
-        with closed_on_error(cls(embedding, **kwargs)) as store, resuming(store.collection, batch):
-            store._add(batch, options)
-        return store
-
-    @classmethod
-    async def _aholding(cls, batch: Batch, embedding: Embeddings, kwargs: dict[str, Any]) -> Self:
-        options = _take_add_options(kwargs)
-        store = await run_in_executor(None, cls, embedding, **kwargs)
-        with closed_on_error(store), resuming(store.collection, batch):
-            await store._aadd(batch, options)
         return store
 
     # Adding
@@ -171,38 +153,34 @@ class HEIVectorStore(Searchable, Closing):
         The model is given `batch_size` texts at a time. With `replace_sources=True`, these become
         the only chunks of their sources.
         """
-        return self._add(batch_of(documents, ids), kwargs)
+        return self._add(batch_of(*columns_of(documents, ids)), kwargs)
 
     def add_texts(
         self, texts: Iterable[str], metadatas: Metadatas = None, ids: Ids = None, **kwargs: Any
     ) -> list[str]:
-        return self._add(batch_of_texts(texts, metadatas, ids), kwargs)
+        return self._add(batch_of(texts, metadatas, ids), kwargs)
 
     def add_embeddings(
-        self,
-        text_embeddings: Iterable[tuple[str, ArrayLike]],
-        metadatas: Metadatas = None,
-        ids: Ids = None,
-        **kwargs: Any,
+        self, text_embeddings: Pairs, metadatas: Metadatas = None, ids: Ids = None, **kwargs: Any
     ) -> list[str]:
         """`add_texts` for pairs of a text and its vector."""
         pairs = listed("text_embeddings", text_embeddings)
         if not all(isinstance(pair, (tuple, list)) and len(pair) == 2 for pair in pairs):
             raise InputError("add_embeddings takes pairs, as from zip(texts, vectors).")
-        batch = batch_of_texts([text for text, _ in pairs], metadatas, ids)
+        batch = batch_of([text for text, _ in pairs], metadatas, ids)
         self._job(batch, **kwargs).give([vector for _, vector in pairs])
         return list(batch.ids)
 
     async def aadd_documents(
         self, documents: Iterable[Document], ids: Ids = None, **kwargs: Any
     ) -> list[str]:
-        return await self._aadd(await run_in_executor(None, batch_of, documents, ids), kwargs)
+        batch = await to_thread(lambda: batch_of(*columns_of(documents, ids)))
+        return await self._aadd(batch, kwargs)
 
     async def aadd_texts(
         self, texts: Iterable[str], metadatas: Metadatas = None, ids: Ids = None, **kwargs: Any
     ) -> list[str]:
-        batch = await run_in_executor(None, batch_of_texts, texts, metadatas, ids)
-        return await self._aadd(batch, kwargs)
+        return await self._aadd(await to_thread(batch_of, texts, metadatas, ids), kwargs)
 
     aadd_embeddings = threaded(add_embeddings)
 
@@ -211,7 +189,7 @@ class HEIVectorStore(Searchable, Closing):
         return list(batch.ids)
 
     async def _aadd(self, batch: Batch, options: dict[str, Any]) -> list[str]:
-        job = await run_in_executor(None, self._job, batch, **options)
+        job = await to_thread(self._job, batch, **options)
         await job.arun(lambda texts: self._model.aembed_documents(texts))
         return list(batch.ids)
 
@@ -227,7 +205,7 @@ class HEIVectorStore(Searchable, Closing):
         """The job that embeds a batch, and then writes all of it in one transaction."""
         for name in unknown:
             raise InputError(f"Unknown option {name!r}. Use ids, batch_size or replace_sources.")
-        check_writable(self.collection)
+        common.check_writable(self.collection)
         if (keys := self.source_key) != DEFAULT:
             decoded = metadata.loads_all(list(batch.metadatas))
             batch = replace(batch, sources=[source_of(values, keys) for values in decoded])
@@ -235,6 +213,99 @@ class HEIVectorStore(Searchable, Closing):
         write = partial(self.collection.write, claimed(batch), replacing=replacing)
         texts = [text or "" for text in batch.texts]
         return Job(self.collection, texts, whole_number("batch_size", batch_size), write)
+
+    # Searching. Every method takes every option, and raises an `InputError` for an unknown one.
+
+    def as_retriever(self, **kwargs: Any) -> HEIRetriever:
+        """Takes `search_type` and `search_kwargs`, or any search option directly."""
+        tags = kwargs.pop("tags", None) or self._get_retriever_tags()
+        return HEIRetriever(vectorstore=self, tags=tags, **kwargs)
+
+    def _answer(self, query: str, search: Search, relevance: bool = False) -> Scored:
+        vector = self._model.embed_query(mended(query)) if search.needs_vector else None
+        return search.run(self.collection, vector, relevance)
+
+    async def _aanswer(self, query: str, search: Search, relevance: bool = False) -> Scored:
+        vector = await self._model.aembed_query(mended(query)) if search.needs_vector else None
+        return await to_thread(search.run, self.collection, vector, relevance)
+
+    def _select_relevance_score_fn(self) -> Callable[[float], float]:
+        return partial(Search(None).relevance, self.collection.config.metric)
+
+    def search(self, query: str, search_type: str, **kwargs: Any) -> list[Document]:
+        """`search_type` is one of LangChain's three, or "hybrid" or "keyword"."""
+        return self.similarity_search(query, **options_for(search_type, kwargs))
+
+    def similarity_search(self, query: str, k: int = 4, **kwargs: Any) -> list[Document]:
+        return [found for found, _ in self.similarity_search_with_score(query, k, **kwargs)]
+
+    def similarity_search_with_score(self, query: str, k: int = 4, **kwargs: Any) -> Scored:
+        """A score is the true similarity, and higher is better."""
+        return self._answer(query, Search(query, k, **kwargs))
+
+    def similarity_search_with_relevance_scores(
+        self, query: str, k: int = 4, **kwargs: Any
+    ) -> Scored:
+        """Scores run from 0 to 1. By default they are the cosine, clamped."""
+        return self._answer(query, Search(query, k, **kwargs), relevance=True)
+
+    def max_marginal_relevance_search(
+        self, query: str, k: int = 4, fetch_k: int = 20, lambda_mult: float = 0.5, **kwargs: Any
+    ) -> list[Document]:
+        """Pick from the best `fetch_k` that pass the filter, or the best `k` if that is more."""
+        return self.similarity_search(query, k, fetch_k=fetch_k, lambda_mult=lambda_mult, **kwargs)
+
+    async def asearch(self, query: str, search_type: str, **kwargs: Any) -> list[Document]:
+        return await self.asimilarity_search(query, **options_for(search_type, kwargs))
+
+    async def asimilarity_search(self, query: str, k: int = 4, **kwargs: Any) -> list[Document]:
+        return [found for found, _ in await self.asimilarity_search_with_score(query, k, **kwargs)]
+
+    async def asimilarity_search_with_score(self, query: str, k: int = 4, **kwargs: Any) -> Scored:
+        return await self._aanswer(query, Search(query, k, **kwargs))
+
+    async def asimilarity_search_with_relevance_scores(
+        self, query: str, k: int = 4, **kwargs: Any
+    ) -> Scored:
+        return await self._aanswer(query, Search(query, k, **kwargs), relevance=True)
+
+    async def amax_marginal_relevance_search(
+        self, query: str, k: int = 4, fetch_k: int = 20, lambda_mult: float = 0.5, **kwargs: Any
+    ) -> list[Document]:
+        return await self.asimilarity_search(
+            query, k, fetch_k=fetch_k, lambda_mult=lambda_mult, **kwargs
+        )
+
+    # Some of LangChain's own retrievers call the private names.
+    _similarity_search_with_relevance_scores = similarity_search_with_relevance_scores
+    _asimilarity_search_with_relevance_scores = asimilarity_search_with_relevance_scores
+
+    # Searching by vector. The inherited async forms run these on a thread.
+
+    def similarity_search_by_vector(
+        self, embedding: ArrayLike, k: int = 4, **kwargs: Any
+    ) -> list[Document]:
+        scored = self.similarity_search_with_score_by_vector(embedding, k, **kwargs)
+        return [found for found, _ in scored]
+
+    def similarity_search_with_score_by_vector(
+        self, embedding: ArrayLike, k: int = 4, **kwargs: Any
+    ) -> Scored:
+        return Search(None, k, **kwargs).run(self.collection, embedding)
+
+    def max_marginal_relevance_search_by_vector(
+        self,
+        embedding: ArrayLike,
+        k: int = 4,
+        fetch_k: int = 20,
+        lambda_mult: float = 0.5,
+        **kwargs: Any,
+    ) -> list[Document]:
+        return self.similarity_search_by_vector(
+            embedding, k, fetch_k=fetch_k, lambda_mult=lambda_mult, **kwargs
+        )
+
+    asimilarity_search_with_score_by_vector = threaded(similarity_search_with_score_by_vector)
 
     # The rest. The inherited async forms run these on a thread.
 
@@ -290,11 +361,13 @@ class HEIVectorStore(Searchable, Closing):
         return copy(self)
 
     def __getstate__(self) -> dict[str, Any]:
+        """An unpickled store always has a handle of its own to close."""
         return vars(self if self._owns_collection else copy(self))
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.collection!r})"
 
 
-def _take_add_options(kwargs: dict[str, Any]) -> dict[str, Any]:
+def _add_options(kwargs: dict[str, Any]) -> dict[str, Any]:
+    """Take from `kwargs` those that are for the add, and leave those for opening the store."""
     return {name: kwargs.pop(name) for name in ("batch_size", "replace_sources") if name in kwargs}

@@ -1,15 +1,15 @@
 """Embedding models, between LlamaIndex's interface and ours."""
 
 import os
-from asyncio import to_thread
 from copy import copy
 from dataclasses import dataclass
 from itertools import batched
-from typing import Any, Literal
+from typing import Any, Literal, cast
 
 from llama_index.core.base.embeddings.base import BaseEmbedding, Embedding
 from pydantic import PrivateAttr
 
+from hei_store.adapters.common import threaded
 from hei_store.embedding.embedder import BATCH, Embedder
 from hei_store.embedding.local import DEFAULT_MODEL, LocalModel
 from hei_store.model.errors import InputError
@@ -53,24 +53,17 @@ class LocalEmbedding(BaseEmbedding):
         return {"__dict__": dict(self)}
 
     def _get_query_embedding(self, query: str) -> Embedding:
-        vector: Embedding = self._model.embed_query(query).tolist()
-        return vector
+        return cast(Embedding, self._model.embed_query(query).tolist())
 
     def _get_text_embeddings(self, texts: list[str]) -> list[Embedding]:
-        vectors: list[Embedding] = self._model.embed_passages(texts).tolist()
-        return vectors
+        return cast(list[Embedding], self._model.embed_passages(texts).tolist())
 
     def _get_text_embedding(self, text: str) -> Embedding:
         return self._get_text_embeddings([text])[0]
 
-    async def _aget_query_embedding(self, query: str) -> Embedding:
-        return await to_thread(self._get_query_embedding, query)
-
-    async def _aget_text_embeddings(self, texts: list[str]) -> list[Embedding]:
-        return await to_thread(self._get_text_embeddings, texts)
-
-    async def _aget_text_embedding(self, text: str) -> Embedding:
-        return await to_thread(self._get_text_embedding, text)
+    _aget_query_embedding = threaded(_get_query_embedding)
+    _aget_text_embeddings = threaded(_get_text_embeddings)
+    _aget_text_embedding = threaded(_get_text_embedding)
 
 
 def embedder_of(model: BaseEmbedding) -> Embedder:

@@ -3,17 +3,18 @@
 Where that function raises on a row, as when it compares text with a number, the row fails the test.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from datetime import datetime
 from typing import Any
 
-from llama_index.core.vector_stores.types import (
+from llama_index.core.vector_stores import (
     FilterCondition,
     FilterOperator,
     MetadataFilter,
     MetadataFilters,
 )
 
+from hei_store.adapters.common import key_or_source
 from hei_store.collection import Collection
 from hei_store.model import filters
 from hei_store.model.checks import names
@@ -26,16 +27,14 @@ SOURCE_KEY = "ref_doc_id"
 _NOTHING = Or(())
 
 
-def tree_of(spec: NodeFilter) -> Filter | None:
-    """The tree for LlamaIndex's filters or `Collection`'s. None if there is no condition in it."""
-    if not isinstance(spec, MetadataFilters | MetadataFilter):
-        return filters.parse(spec)
-    return _translate(spec, 0)
+def tree_of(*specs: NodeFilter) -> Filter | None:
+    """The tree for all of these filters, LlamaIndex's or `Collection`'s. None if it is empty."""
+    return _all_of(_translate(spec, 0) for spec in specs if spec is not None)
 
 
-def all_of(*trees: Filter | None) -> Filter | None:
-    given = tuple(tree for tree in trees if tree is not None)
-    return And(given) if given else None
+def _all_of(trees: Iterable[Filter | None]) -> Filter | None:
+    given = tuple(filter(None, trees))
+    return And(given) if len(given) > 1 else next(iter(given), None)
 
 
 def with_ids(node_ids: Iterable[str]) -> Filter:
@@ -49,41 +48,29 @@ def in_documents(collection: Collection, doc_ids: Iterable[str]) -> Filter:
     return Or((where(Attribute.SOURCE, "$in", keys), whole))
 
 
-def records_in(collection: Collection, doc_ids: list[str], page_size: int) -> Iterator[Record]:
-    """The records that `in_documents` matches, read by id and source with no need of the index."""
-    yield from unsplit(collection, doc_ids)
-    yield from collection.records(where(Attribute.SOURCE, "$in", doc_ids), page_size=page_size)
-
-
 def unsplit(collection: Collection, doc_ids: Iterable[str]) -> list[Record]:
     """The records with these ids that have no source, and so are documents in themselves."""
     return [record for record in collection.get(doc_ids) if record.source is None]
 
 
-def _translate(spec: MetadataFilters | MetadataFilter, depth: int) -> Filter | None:
+def _translate(spec: NodeFilter, depth: int) -> Filter | None:
     if isinstance(spec, MetadataFilter):
-        return _on_key(spec)
+        on_key = _test((spec.key,), spec.operator, spec.value)
+        if spec.key != SOURCE_KEY:
+            return on_key
+        return key_or_source(spec.key, on_key, _test(Attribute.SOURCE, spec.operator, spec.value))
+    if not isinstance(spec, MetadataFilters):
+        return filters.parse(spec)
     if depth > filters.MAX_DEPTH:
         raise InputError(f"The filter nests deeper than {filters.MAX_DEPTH} levels.")
     parts = [_translate(part, depth + 1) for part in spec.filters]
     if spec.condition not in (FilterCondition.OR, FilterCondition.NOT) or not parts:
-        return all_of(*parts)
+        return _all_of(parts)
     # A group without conditions matches everything, and so does an OR that holds one.
     either = None if None in parts else Or(tuple(filter(None, parts)))
     if spec.condition == FilterCondition.OR:
         return either
     return _NOTHING if either is None else Not(either)
-
-
-def _on_key(spec: MetadataFilter) -> Filter:
-    """The key "ref_doc_id" means a record's source, unless its metadata has that key."""
-    field = (spec.key,)
-    test = _test(field, spec.operator, spec.value)
-    if spec.key != SOURCE_KEY:
-        return test
-    shadowed = where(field, "$exists", True)
-    on_source = _test(Attribute.SOURCE, spec.operator, spec.value)
-    return Or((And((shadowed, test)), And((Not(shadowed), on_source))))
 
 
 def _test(field: Field, operator: FilterOperator, value: Any) -> Filter:
@@ -92,16 +79,14 @@ def _test(field: Field, operator: FilterOperator, value: Any) -> Filter:
             return _NOTHING if value is None else where(field, "$eq", value)
         case FilterOperator.NE:
             return Not(_test(field, FilterOperator.EQ, value))
-        case FilterOperator.IN:
-            return where(field, "$in", _list(operator, value))
-        case FilterOperator.NIN:
-            return where(field, "$nin", _list(operator, value))
+        case FilterOperator.IN | FilterOperator.NIN:
+            return where(field, f"${operator.name.lower()}", _list(operator, value))
         case FilterOperator.GT | FilterOperator.GTE | FilterOperator.LT | FilterOperator.LTE:
             name = f"${operator.name.lower()}"
             return Or(tuple(where(field, name, bound) for bound in _bounds(value)))
+        case FilterOperator.CONTAINS if isinstance(value, list):
+            return where(field, "$contains", value)
         case FilterOperator.CONTAINS:
-            if isinstance(value, list):
-                return where(field, "$contains", value)
             return _holds_any(field, [value])
         case FilterOperator.ANY:
             return _holds_any(field, _list(operator, value))

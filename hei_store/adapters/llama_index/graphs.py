@@ -30,11 +30,17 @@ _KINDS: dict[str, type[EntityNode | ChunkNode | Relation]] = {
 }
 
 
-class HEIGraphStore(SimpleGraphStore):
-    """The triplets of a `KnowledgeGraphIndex`."""
-
+class _InFile:
     def __init__(self, collection: Collection) -> None:
         self._values, self._fs = HEIKVStore(collection), filesystem("file")
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy reads the graph from the file for itself."""
+        return type(self), (self._values.client,)
+
+
+class HEIGraphStore(_InFile, SimpleGraphStore):
+    """The triplets of a `KnowledgeGraphIndex`."""
 
     @cached_property
     def _data(self) -> SimpleGraphStoreData:  # type: ignore[override]
@@ -50,8 +56,7 @@ class HEIGraphStore(SimpleGraphStore):
 
     def _edges(self, subj: str) -> list[list[str]]:
         """Read from the file, not from memory, as another handle may have added some."""
-        edges: list[list[str]] = (self._values.get(subj, _TRIPLETS) or {}).get("edges", [])
-        return edges
+        return list((self._values.get(subj, _TRIPLETS) or {}).get("edges", ()))
 
     def _set(self, subj: str, edges: list[list[str]]) -> None:
         if edges:
@@ -61,15 +66,9 @@ class HEIGraphStore(SimpleGraphStore):
             self._values.delete(subj, _TRIPLETS)
             self._data.graph_dict.pop(subj, None)
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return HEIGraphStore, (self._values.client,)
 
-
-class HEIPropertyGraphStore(SimplePropertyGraphStore):
+class HEIPropertyGraphStore(_InFile, SimplePropertyGraphStore):
     """The nodes and relations of a `PropertyGraphIndex`."""
-
-    def __init__(self, collection: Collection) -> None:
-        self._values = HEIKVStore(collection)
 
     @cached_property
     def graph(self) -> LabelledPropertyGraph:  # type: ignore[override]
@@ -98,14 +97,14 @@ class HEIPropertyGraphStore(SimplePropertyGraphStore):
 
     def delete(self, *conditions: Any, **named: Any) -> None:
         with self._changing() as graph:
-            before = self._keys()
+            before = _keys_of(graph)
             super().delete(*conditions, **named)
             # That removed nodes but not their other edges, on which every query would fail.
             for subj, rel, obj in list(graph.triplets):
                 if subj not in graph.nodes or obj not in graph.nodes:
                     graph.triplets.remove((subj, rel, obj))
                     graph.relations.pop(graph._get_relation_key(None, subj, obj, rel), None)
-            self._values.delete_all(list(before - self._keys()), _PROPERTY_GRAPH)
+            self._values.delete_all(list(before - _keys_of(graph)), _PROPERTY_GRAPH)
 
     def persist(self, persist_path: str, fs: AbstractFileSystem | None = None) -> None:
         if self.graph.nodes:
@@ -120,18 +119,13 @@ class HEIPropertyGraphStore(SimplePropertyGraphStore):
             vars(self).pop("graph", None)
             raise
 
-    def _keys(self) -> set[str]:
-        return {
-            *map(_key_of, self.graph.nodes.values()),
-            *map(_key_of, self.graph.relations.values()),
-        }
-
     def _save(self, parts: Iterable[LabelledNode | Relation]) -> None:
         pairs = [(_key_of(p), {"kind": _kind_of(p), "fields": p.model_dump()}) for p in parts]
         self._values.put_all(pairs, _PROPERTY_GRAPH)
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return HEIPropertyGraphStore, (self._values.client,)
+
+def _keys_of(graph: LabelledPropertyGraph) -> set[str]:
+    return {*map(_key_of, graph.nodes.values()), *map(_key_of, graph.relations.values())}
 
 
 def _key_of(part: LabelledNode | Relation) -> str:

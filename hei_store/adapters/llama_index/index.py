@@ -3,7 +3,7 @@
 import os
 from asyncio import to_thread
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from contextlib import ExitStack, nullcontext
 from hashlib import sha256
 from typing import Any, Self
@@ -19,20 +19,14 @@ from llama_index.core.schema import BaseNode, Document, IndexNode, MetadataMode,
 from llama_index.core.storage.docstore.types import RefDocInfo
 from llama_index.core.vector_stores.types import BasePydanticVectorStore
 
-from hei_store.adapters.llama_index.docstore import HEIDocumentStore
+from hei_store.adapters.common import Closing, Location, check_writable, closed_on_error, threaded
+from hei_store.adapters.llama_index.docstore import HEIDocumentStore, listed_ids, remove_outdated
 from hei_store.adapters.llama_index.embeddings import embedder_of
 from hei_store.adapters.llama_index.filters import unsplit
 from hei_store.adapters.llama_index.index_store import blank
-from hei_store.adapters.llama_index.leftovers import Leftovers
-from hei_store.adapters.llama_index.nodes import document_of, node_of, records_of, stamp
-from hei_store.adapters.llama_index.retriever import (
-    HEIRetriever,
-    MaxSimRetriever,
-    take_store_options,
-)
+from hei_store.adapters.llama_index.nodes import document_of, records_of, stamp
+from hei_store.adapters.llama_index.search import HEIRetriever, MaxSimRetriever, take_store_options
 from hei_store.adapters.llama_index.store import HEIVectorStore
-from hei_store.adapters.opening import Closing, Location, check_writable, closed_on_error
-from hei_store.adapters.threaded import threaded
 from hei_store.embedding.job import Job
 from hei_store.model.batches import check_records
 from hei_store.model.checks import Array, listed, names, whole_number
@@ -80,9 +74,11 @@ class HEIVectorStoreIndex(VectorStoreIndex, Closing):
                 on_error.callback(store.close)
                 storage_context = store.storage_context()
             else:
-                self._vector_store = _store_of(storage_context, path, options)
+                store = _ours(storage_context.vector_store)
+                for name in options.keys() | ({"path"} if path is not None else set()):
+                    raise InputError(f"Give {name} to the storage context's HEIVectorStore.")
                 if check_model:
-                    self._vector_store.client.expect_model(embedder_of(model))
+                    store.client.expect_model(embedder_of(model))
             structs = storage_context.index_store.index_structs()
             super().__init__(
                 use_async=use_async,
@@ -95,7 +91,7 @@ class HEIVectorStoreIndex(VectorStoreIndex, Closing):
                 transformations=transformations,
                 show_progress=show_progress,
             )
-            self._own_docstore = self._vector_store.docstore  # `_docstore` may be the user's own
+            self._own_docstore = store.docstore  # `_docstore` may be the user's own
             if nodes or objects:
                 self.insert_nodes([*(nodes or ()), *(objects or ())])
             on_error.pop_all()
@@ -111,16 +107,10 @@ class HEIVectorStoreIndex(VectorStoreIndex, Closing):
         **kwargs: Any,
     ) -> Self:
         """Open an index and add to it. Other documents that it already holds are kept."""
-        index = cls(
-            storage_context=storage_context,
-            show_progress=show_progress,
-            callback_manager=callback_manager,
-            transformations=transformations,
-            **kwargs,
-        )
-        closing = closed_on_error(index) if storage_context is None else nullcontext()
-        with closing, index._callback_manager.as_trace("index_construction"):
-            index._put_documents(documents, {})
+        kwargs |= {"callback_manager": callback_manager, "transformations": transformations}
+        index = cls(storage_context=storage_context, show_progress=show_progress, **kwargs)
+        with closed_on_error(index) if storage_context is None else nullcontext():
+            index._put_documents("index_construction", documents, {})
         return index
 
     @classmethod
@@ -130,11 +120,7 @@ class HEIVectorStoreIndex(VectorStoreIndex, Closing):
         embed_model: EmbedType | None = None,
         **kwargs: Any,
     ) -> Self:
-        if not isinstance(vector_store, HEIVectorStore):
-            raise InputError(
-                f"This index needs a HEIVectorStore, not {type(vector_store).__name__}."
-            )
-        kwargs["storage_context"] = vector_store.storage_context()
+        kwargs["storage_context"] = _ours(vector_store).storage_context()
         return cls(embed_model=embed_model, **kwargs)
 
     @property
@@ -209,12 +195,12 @@ class HEIVectorStoreIndex(VectorStoreIndex, Closing):
         self._validate_serializable(nodes)
         records, waiting, texts = [], [], []
         for record, node in zip(records_of(nodes), nodes, strict=True):
-            if record.vector.size:
-                records.append(record)
-            elif text := node.get_content(MetadataMode.EMBED):  # services refuse empty text
-                records.append(record)
+            if not record.vector.size:
+                if not (text := node.get_content(MetadataMode.EMBED)):
+                    continue  # services refuse empty text
                 waiting.append(record)
                 texts.append(text)
+            records.append(record)
         if waiting:
             check_records(records)
         self._check_ready()
@@ -224,11 +210,11 @@ class HEIVectorStoreIndex(VectorStoreIndex, Closing):
                 record.vector = vector
             self._write(records, documents)
 
+        def describe(row: int) -> str:
+            return f"The embedding of {waiting[row].id!r}"
+
         size = min(self._insert_batch_size, self._embed_model.embed_batch_size)
-        client = self._vector_store.client
-        return Job(
-            client, texts, size, write, describe=lambda n: f"The embedding of {waiting[n].id!r}"
-        )
+        return Job(self._vector_store.client, texts, size, write, describe=describe)
 
     def _write(self, records: list[Record], documents: Sequence[Document]) -> None:
         collection, hashes = self._vector_store.client, _hashes_of(documents)
@@ -241,32 +227,19 @@ class HEIVectorStoreIndex(VectorStoreIndex, Closing):
         if hashes and (old := unsplit(collection, hashes.keys() - {r.id for r in records})):
             collection.delete(record.id for record in old)
         if is_shared:
-            self._update_docstore(records, replaced, {document.hash for document in documents})
+            ours.update_copies(records)
+            indexes, current = self._storage_context.index_store, {d.hash for d in documents}
+            remove_outdated(self._docstore, indexes, replaced, lambda made: made not in current)
         if is_shared or chunkless:
             ours.note_written(list(hashes), chunkless)
-
-    def _update_docstore(
-        self, records: list[Record], replaced: Iterable[str], current: set[str]
-    ) -> None:
-        """Update the docstore's copies of the records, and delete old nodes of the `replaced`."""
-        copies = self._own_docstore.copies_among([record.id for record in records])
-        self._own_docstore.add_documents([node_of(r) for r in records if r.id in copies])
-        leftovers = self._leftovers()
-        for key in replaced:
-            leftovers.remove(key, lambda made_from: made_from not in current)
-
-    def _leftovers(self) -> Leftovers:
-        return Leftovers(self._docstore, self._storage_context.index_store)
 
     # Writing documents
 
     def insert(self, document: Document, **insert_kwargs: Any) -> None:
-        with self._callback_manager.as_trace("insert"):
-            self._put_documents([document], insert_kwargs)
+        self._put_documents("insert", [document], insert_kwargs)
 
     async def ainsert(self, document: Document, **insert_kwargs: Any) -> None:
-        with self._callback_manager.as_trace("ainsert"):
-            await self._aput_documents([document], insert_kwargs)
+        await self._aput_documents("ainsert", [document], insert_kwargs)
 
     def update_ref_doc(self, document: Document, **update_kwargs: Any) -> None:
         """Replace a document. A reader sees its old chunks or its new ones."""
@@ -275,44 +248,44 @@ class HEIVectorStoreIndex(VectorStoreIndex, Closing):
     async def aupdate_ref_doc(self, document: Document, **update_kwargs: Any) -> None:
         await self.ainsert(document, **update_kwargs.get("insert_kwargs", {}))
 
-    def refresh_ref_docs(self, documents: Sequence[Document], **update_kwargs: Any) -> list[bool]:
+    def refresh_ref_docs(self, documents: Sequence[Document], **options: Any) -> list[bool]:
         """Write the documents that are new or changed, all at once, and say which they were."""
-        with self._callback_manager.as_trace("refresh_ref_docs"):
-            stale, flags = self._stale(documents)
-            self._put_documents(stale, update_kwargs.get("insert_kwargs", {}))
+        stale, flags = self._stale(documents)
+        self._put_documents("refresh_ref_docs", stale, options.get("insert_kwargs", {}))
         return flags
 
-    async def arefresh_ref_docs(
-        self, documents: Sequence[Document], **update_kwargs: Any
-    ) -> list[bool]:
-        with self._callback_manager.as_trace("arefresh_ref_docs"):
-            stale, flags = await to_thread(self._stale, documents)
-            await self._aput_documents(stale, update_kwargs.get("insert_kwargs", {}))
+    async def arefresh_ref_docs(self, documents: Sequence[Document], **options: Any) -> list[bool]:
+        stale, flags = await to_thread(self._stale, documents)
+        await self._aput_documents("arefresh_ref_docs", stale, options.get("insert_kwargs", {}))
         return flags
 
     def _stale(self, documents: Sequence[Document]) -> tuple[list[Document], list[bool]]:
         """The documents that are new or changed, and a flag for each of those given."""
         documents = _checked(documents)
-        hashes = _hashes_of(documents)
-        ours = self._own_docstore
+        hashes, ours = _hashes_of(documents), self._own_docstore
         stamps = ours.stamps(list(hashes))
         stored = {k: stamps.get(k) or ours.hash_without_stamp(k, k in stamps) for k in hashes}
         changed = {key for key in hashes if hashes[key] != stored[key]}
         return [d for d in documents if d.id_ in changed], [d.id_ in changed for d in documents]
 
-    def _put_documents(self, documents: Sequence[Document], options: dict[str, Any]) -> None:
-        if documents := _checked(documents):
-            self._check_ready()  # transformations may call models too
-            options = {"show_progress": self._show_progress} | options
-            nodes = run_transformations(documents, self._transformations, **options)
-            self._put(nodes, documents)
+    def _put_documents(self, trace: str, documents: Sequence[Document], options: Any) -> None:
+        """Transform the documents with these options, and write their chunks."""
+        with self._callback_manager.as_trace(trace):
+            if documents := _checked(documents):
+                self._check_ready()  # transformations may call models too
+                options = {"show_progress": self._show_progress} | options
+                nodes = run_transformations(documents, self._transformations, **options)
+                self._put(nodes, documents)
 
-    async def _aput_documents(self, documents: Sequence[Document], options: dict[str, Any]) -> None:
-        if documents := _checked(documents):
-            await to_thread(self._check_ready)
-            options = {"show_progress": self._show_progress} | options
-            nodes = await arun_transformations(documents, self._transformations, **options)
-            await self._aput(nodes, documents)
+    async def _aput_documents(
+        self, trace: str, documents: Sequence[Document], options: Any
+    ) -> None:
+        with self._callback_manager.as_trace(trace):
+            if documents := _checked(documents):
+                await to_thread(self._check_ready)
+                options = {"show_progress": self._show_progress} | options
+                nodes = await arun_transformations(documents, self._transformations, **options)
+                await self._aput(nodes, documents)
 
     # Deleting
 
@@ -324,12 +297,11 @@ class HEIVectorStoreIndex(VectorStoreIndex, Closing):
         Its other nodes in the docstore, which other indexes may need, go only if that is asked.
         """
         self._vector_store.delete_unchecked(ref_doc_id, **delete_kwargs)
+        docstore, indexes = self._docstore, self._storage_context.index_store
         if delete_from_docstore:
-            self._docstore.delete_ref_doc(ref_doc_id, raise_error=False)
-        elif not (
-            self._docstore.get_ref_doc_info(ref_doc_id) or ref_doc_id in self._leftovers().listed
-        ):
-            self._docstore.delete_document(ref_doc_id, raise_error=False)
+            docstore.delete_ref_doc(ref_doc_id, raise_error=False)
+        elif not (docstore.get_ref_doc_info(ref_doc_id) or ref_doc_id in listed_ids(indexes)):
+            docstore.delete_document(ref_doc_id, raise_error=False)
 
     def delete_nodes(
         self, node_ids: list[str], delete_from_docstore: bool = False, **delete_kwargs: Any
@@ -347,16 +319,14 @@ class HEIVectorStoreIndex(VectorStoreIndex, Closing):
         self._vector_store.close()
 
 
-def _store_of(context: StorageContext, path: object, options: dict[str, Any]) -> HEIVectorStore:
-    if not isinstance(context.vector_store, HEIVectorStore):
-        raise InputError("This index needs a HEIVectorStore. Leave out storage_context.")
-    for name in options.keys() | ({"path"} if path is not None else set()):
-        raise InputError(f"Give {name} to the storage context's HEIVectorStore, not to the index.")
-    return context.vector_store
+def _ours(store: BasePydanticVectorStore) -> HEIVectorStore:
+    if not isinstance(store, HEIVectorStore):
+        raise InputError(f"This index needs a HEIVectorStore, not {type(store).__name__}.")
+    return store
 
 
 def _checked(documents: Sequence[Document]) -> list[Document]:
-    """LlamaIndex cannot hash a document whose text has surrogates, so a mended copy stands in."""
+    """Check the documents, and copy any with lone surrogates to mend it, so that it hashes."""
     documents = listed("documents", documents)
     for row, document in enumerate(documents):
         if not isinstance(document, BaseNode):

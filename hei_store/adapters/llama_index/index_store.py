@@ -6,9 +6,9 @@ from llama_index.core.graph_stores.types import VECTOR_SOURCE_KEY
 from llama_index.core.schema import ImageNode, IndexNode
 from llama_index.core.storage.index_store.keyval_index_store import KVIndexStore
 
+from hei_store.adapters.common import threaded
 from hei_store.adapters.llama_index.kvstore import HEIKVStore
 from hei_store.adapters.llama_index.nodes import node_of
-from hei_store.adapters.threaded import threaded
 from hei_store.collection import Collection
 
 DEFAULT_INDEX_ID = "default"

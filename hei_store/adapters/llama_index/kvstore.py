@@ -3,14 +3,10 @@
 from enum import Enum
 from typing import Any
 
-from llama_index.core.storage.kvstore.types import (
-    DEFAULT_BATCH_SIZE,
-    DEFAULT_COLLECTION,
-    BaseKVStore,
-)
+from llama_index.core.storage.kvstore.types import DEFAULT_COLLECTION, BaseKVStore
 from pydantic import AnyUrl
 
-from hei_store.adapters.threaded import threaded
+from hei_store.adapters.common import threaded
 from hei_store.collection import Collection
 from hei_store.model import metadata
 from hei_store.model.entries import Entries, Entry
@@ -26,14 +22,10 @@ class HEIKVStore(BaseKVStore):
     """
 
     def __init__(self, collection: Collection) -> None:
-        self._collection = collection
-
-    @property
-    def client(self) -> Collection:
-        return self._collection
+        self.client = collection
 
     def _entries(self, namespace: str) -> Entries:
-        return self._collection.entries(f"llama_index/{namespace}")
+        return self.client.entries(f"llama_index/{namespace}")
 
     def put(self, key: str, val: Value, collection: str = DEFAULT_COLLECTION) -> None:
         self.put_all([(key, val)], collection)
@@ -42,7 +34,7 @@ class HEIKVStore(BaseKVStore):
         self,
         kv_pairs: list[tuple[str, Value]],
         collection: str = DEFAULT_COLLECTION,
-        batch_size: int = DEFAULT_BATCH_SIZE,
+        batch_size: int = 1,
     ) -> None:
         """Write all of the pairs in one transaction, whatever `batch_size` is."""
         if kv_pairs:

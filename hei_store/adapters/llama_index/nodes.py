@@ -99,8 +99,8 @@ def _dump_link(link: RelatedNodeInfo, node: BaseNode) -> dict[str, Any]:
     return fields | {"metadata": metadata.dumps(link.metadata)}
 
 
-def node_of(record: Record) -> BaseNode:
-    """The node that a record was made from, without its embedding.
+def node_of(record: Record, embedding: bool = False) -> BaseNode:
+    """The node that a record was made from, with its `embedding` only if that is asked for.
 
     A record that another framework wrote becomes a `TextNode`, and a node of your own class comes
     back as the LlamaIndex class that it extends.
@@ -118,6 +118,8 @@ def node_of(record: Record) -> BaseNode:
     ):
         links[_SOURCE] = RelatedNodeInfo(node_id=record.source)
     fields.update(id_=record.id, metadata=record.metadata, relationships=links)
+    if embedding:
+        fields["embedding"] = record.vector.tolist()
     if "class_name" not in fields:
         return TextNode(text=record.text or "", **fields)
     kind = _KINDS[fields["class_name"]]

@@ -1,22 +1,23 @@
-"""One `VectorStoreQuery` as a search of a collection."""
+"""One `VectorStoreQuery` as a search, and the retrievers that `HEIVectorStoreIndex` gives."""
 
+from dataclasses import replace
+from inspect import signature
 from itertools import islice
 from typing import Any
 
-from llama_index.core.schema import BaseNode
-from llama_index.core.vector_stores.types import (
-    VectorStoreQuery,
-    VectorStoreQueryMode,
-    VectorStoreQueryResult,
-)
+from llama_index.core import chat_engine
+from llama_index.core.query_engine import RetrieverQueryEngine
+from llama_index.core.retrievers import VectorIndexRetriever
+from llama_index.core.schema import NodeWithScore, QueryBundle, QueryType
+from llama_index.core.vector_stores import VectorStoreQuery, VectorStoreQueryResult
+from llama_index.core.vector_stores.types import VectorStoreQueryMode
 
-from hei_store.adapters.llama_index.filters import all_of, in_documents, tree_of, with_ids
+from hei_store.adapters.llama_index.filters import in_documents, tree_of, with_ids
 from hei_store.adapters.llama_index.nodes import node_of
 from hei_store.collection import Collection
 from hei_store.model.checks import whole_number
 from hei_store.model.errors import InputError
-from hei_store.model.filters import Filter
-from hei_store.model.records import Hit
+from hei_store.model.plain import mended
 from hei_store.model.request import Options
 
 OPTIONS = ("filter", "recall", "mmr_threshold", "mmr_prefetch_k", *Options.__annotations__)
@@ -28,25 +29,35 @@ _MODES: dict[str, dict[str, Any]] = {  # the options that each implies
     VectorStoreQueryMode.TEXT_SEARCH: {"mode": "keyword"},
     VectorStoreQueryMode.SPARSE: {"mode": "keyword"},
 }
+_RETRIEVER_OPTIONS = {"vector_store_kwargs", *signature(VectorIndexRetriever).parameters}
+_RETRIEVER_OPTIONS -= {"index", "kwargs"}
+_ENGINE_OPTIONS = {  # `as_query_engine` and `as_chat_engine` hand these to the retriever too
+    *signature(RetrieverQueryEngine.from_args).parameters,
+    *signature(chat_engine.ContextChatEngine.from_defaults).parameters,
+    *signature(chat_engine.CondensePlusContextChatEngine.from_defaults).parameters,
+    *signature(chat_engine.CondenseQuestionChatEngine.from_defaults).parameters,
+}
+_STORE_OPTIONS = [name for name in OPTIONS if name not in _RETRIEVER_OPTIONS]
 
 
 def search(
     collection: Collection, query: VectorStoreQuery, given: dict[str, Any]
 ) -> VectorStoreQueryResult:
     k, options = _options(query, given)
-    tree = all_of(
-        tree_of(query.filters),
-        tree_of(options.pop("filter", None)),
-        # LlamaIndex's retriever sends an empty list of nodes when it means all of them.
-        with_ids(query.node_ids) if query.node_ids else None,
-        None if query.doc_ids is None else in_documents(collection, query.doc_ids),
-    )
+    # LlamaIndex's retriever sends an empty list of nodes when it means all of them.
+    by_id = with_ids(query.node_ids) if query.node_ids else None
+    by_document = None if query.doc_ids is None else in_documents(collection, query.doc_ids)
+    tree = tree_of(query.filters, options.pop("filter", None), by_id, by_document)
     if query.query_embedding is None and not options["text"] and options["mode"] != "keyword":
-        return _first(collection, k, tree)
+        # There is nothing to rank by, as when an auto-retriever turns a question into filters.
+        nodes = [node_of(record) for record in islice(collection.records(tree, page_size=k), k)]
+        return VectorStoreQueryResult(nodes, None, [node.node_id for node in nodes])
     hits = collection.search(query.query_embedding, k, tree, **options)
-    return VectorStoreQueryResult(
-        [_passage_of(hit) for hit in hits], [hit.score for hit in hits], [hit.id for hit in hits]
-    )
+    nodes = [node_of(hit) for hit in hits]
+    for node, hit in zip(nodes, hits, strict=True):
+        if len(hit.window) > 1:
+            node.set_content(hit.passage)
+    return VectorStoreQueryResult(nodes, [hit.score for hit in hits], [hit.id for hit in hits])
 
 
 def _options(query: VectorStoreQuery, given: dict[str, Any]) -> tuple[int, dict[str, Any]]:
@@ -71,14 +82,57 @@ def _options(query: VectorStoreQuery, given: dict[str, Any]) -> tuple[int, dict[
     return whole_number("similarity_top_k", k), options
 
 
-def _first(collection: Collection, k: int, tree: Filter | None) -> VectorStoreQueryResult:
-    """With nothing to rank by, as when an auto-retriever turns a whole question into filters."""
-    nodes = [node_of(record) for record in islice(collection.records(tree, page_size=k), k)]
-    return VectorStoreQueryResult(nodes, None, [node.node_id for node in nodes])
+def take_store_options(arguments: dict[str, Any]) -> dict[str, Any]:
+    """Move the store's options out of `as_retriever`'s arguments, and refuse unknown ones.
+
+    LlamaIndex would ignore those, and a misspelt filter would be a leak.
+    """
+    direct = {name: arguments.pop(name) for name in _STORE_OPTIONS if name in arguments}
+    for name in arguments.keys() - _RETRIEVER_OPTIONS - _ENGINE_OPTIONS:
+        known = ", ".join((*sorted(_RETRIEVER_OPTIONS), *_STORE_OPTIONS))
+        raise InputError(f"Unknown option {name!r}. Use an engine's own, or {known}.")
+    nested = arguments.get("vector_store_kwargs") or {}
+    return {**nested, **direct, "filter": tree_of(nested.get("filter"), direct.get("filter"))}
 
 
-def _passage_of(hit: Hit) -> BaseNode:
-    node = node_of(hit)
-    if len(hit.window) > 1:
-        node.set_content(hit.passage)
-    return node
+def _encodable(query: QueryType) -> QueryType:
+    if isinstance(query, str):
+        return mended(query)
+    texts = list(map(mended, query.embedding_strs))
+    return query if texts == query.embedding_strs else replace(query, custom_embedding_strs=texts)
+
+
+class HEIRetriever(VectorIndexRetriever):
+    """Mends a question that has lone surrogates, and embeds none for a keyword search."""
+
+    def retrieve(self, str_or_query_bundle: QueryType) -> list[NodeWithScore]:
+        return super().retrieve(_encodable(str_or_query_bundle))
+
+    async def aretrieve(self, str_or_query_bundle: QueryType) -> list[NodeWithScore]:
+        return await super().aretrieve(_encodable(str_or_query_bundle))
+
+    def _needs_embedding(self) -> bool:
+        mode = self._kwargs.get("mode")
+        return super()._needs_embedding() if mode is None else bool(mode != "keyword")
+
+    def _determine_nodes_to_fetch(self, query_result: VectorStoreQueryResult) -> list[str]:
+        """The store gives whole nodes of every kind, so the docstore has nothing to add."""
+        return []
+
+
+class MaxSimRetriever(HEIRetriever):
+    """Searches with a vector for each of a query's `custom_embedding_strs`, not with their mean."""
+
+    def _retrieve(self, query_bundle: QueryBundle) -> list[NodeWithScore]:
+        vectors: Any = query_bundle.embedding
+        if vectors is None:
+            embed = self._embed_model.get_query_embedding
+            vectors = [embed(text) for text in query_bundle.embedding_strs]
+        return self._get_nodes_with_embeddings(replace(query_bundle, embedding=vectors))
+
+    async def _aretrieve(self, query_bundle: QueryBundle) -> list[NodeWithScore]:
+        vectors: Any = query_bundle.embedding
+        if vectors is None:
+            embed = self._embed_model.aget_query_embedding
+            vectors = [await embed(text) for text in query_bundle.embedding_strs]
+        return await self._aget_nodes_with_embeddings(replace(query_bundle, embedding=vectors))

@@ -1,7 +1,7 @@
 """`HEIVectorStore`: a collection behind LlamaIndex's vector store interface."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from copy import deepcopy
 from pathlib import Path
 from typing import Any, Self, Unpack, cast
@@ -11,28 +11,24 @@ from fsspec.implementations.local import LocalFileSystem  # type: ignore[import-
 from llama_index.core import StorageContext
 from llama_index.core.base.embeddings.base import BaseEmbedding
 from llama_index.core.schema import BaseNode
-from llama_index.core.vector_stores import SimpleVectorStore
-from llama_index.core.vector_stores.types import (
-    DEFAULT_PERSIST_DIR,
-    BasePydanticVectorStore,
-    VectorStoreQuery,
-    VectorStoreQueryResult,
-)
+from llama_index.core.vector_stores import VectorStoreQuery, VectorStoreQueryResult
+from llama_index.core.vector_stores.simple import SimpleVectorStore
+from llama_index.core.vector_stores.types import DEFAULT_PERSIST_DIR, BasePydanticVectorStore
 from pydantic import Field, PrivateAttr
 
+from hei_store.adapters.common import Closing, Location, Settings, open_collection, threaded
 from hei_store.adapters.llama_index.docstore import HEIDocumentStore
 from hei_store.adapters.llama_index.embeddings import embedder_of
-from hei_store.adapters.llama_index.filters import NodeFilter, all_of, tree_of, unsplit, with_ids
+from hei_store.adapters.llama_index.filters import NodeFilter, tree_of, unsplit, with_ids
 from hei_store.adapters.llama_index.graphs import HEIGraphStore, HEIPropertyGraphStore
 from hei_store.adapters.llama_index.index_store import HEIIndexStore
 from hei_store.adapters.llama_index.nodes import node_of, records_of
 from hei_store.adapters.llama_index.search import search
-from hei_store.adapters.opening import Closing, Location, Settings, open_collection, refuse_unknown
-from hei_store.adapters.threaded import threaded
 from hei_store.collection import Collection
 from hei_store.model.checks import checked_text, names
 from hei_store.model.config import DEFAULT_RECALL
 from hei_store.model.errors import InputError
+from hei_store.model.records import Record
 from hei_store.runtime.staging import staged
 
 
@@ -63,9 +59,8 @@ class HEIVectorStore(BasePydanticVectorStore, Closing):
         for name in "stores_text", "is_embedding_query":  # fields that `from_dict` passes
             if cast(dict[str, object], settings).pop(name, True) is not True:
                 raise InputError(f"{name} is always True for a HEIVectorStore. Leave it out.")
-        refuse_unknown(settings, "embed_model")
         embedder = None if embed_model is None else embedder_of(embed_model)
-        client, owned = open_collection(path, collection, embedder, settings)
+        client, owned = open_collection(path, collection, embedder, settings, "embed_model")
         fields: dict[str, Any] = {
             "path": client.path and str(client.path),
             "collection": client.name,
@@ -129,19 +124,12 @@ class HEIVectorStore(BasePydanticVectorStore, Closing):
     ) -> list[BaseNode]:
         """The nodes that meet both conditions, in the order of `node_ids` or else oldest first."""
         tree, keys = tree_of(filters), None if node_ids is None else names("node_ids", node_ids)
-        if keys is None:
-            records = self.client.records(tree)
-        elif tree is None:
-            records = iter(self.client.get(keys))
+        if keys is not None and tree is not None:
+            passing = {r.id: r for r in self.client.records(tree_of(tree, with_ids(keys)))}
+            records: Iterable[Record] = [passing[key] for key in keys if key in passing]
         else:
-            found = {r.id: r for r in self.client.records(all_of(tree, with_ids(keys)))}
-            records = (found[key] for key in keys if key in found)
-        nodes = []
-        for record in records:
-            nodes.append(node_of(record))
-            if embeddings:
-                nodes[-1].embedding = record.vector.tolist()
-        return nodes
+            records = self.client.records(tree) if keys is None else self.client.get(keys)
+        return [node_of(record, embeddings) for record in records]
 
     def delete(self, ref_doc_id: str, **delete_kwargs: Any) -> None:
         """Delete a document's chunks, or the node with this id if it was stored unsplit.

@@ -1,15 +1,18 @@
-"""Opening and closing the collection behind either framework's store."""
+"""What the two adapters share: opening and closing, async methods, and filters on a source."""
 
 import os
-from collections.abc import Iterator
+from asyncio import to_thread
+from collections.abc import Callable, Coroutine, Iterator
 from contextlib import contextmanager
 from copy import copy
-from typing import Self, TypedDict, cast
+from functools import wraps
+from typing import Any, Self, TypedDict, cast
 
 from hei_store.collection import Collection
 from hei_store.embedding.embedder import Embedder
 from hei_store.model.config import HEIConfig, Metric
 from hei_store.model.errors import InputError, StorageError
+from hei_store.model.filters import And, Filter, Not, Or, where
 
 type Location = str | os.PathLike[str] | Collection | None
 _OUR_NAMES = {  # what we call the arguments of other vector stores
@@ -53,19 +56,15 @@ def closed_on_error[T: Closing | Collection](opened: T) -> Iterator[T]:
         raise
 
 
-def refuse_unknown(settings: Settings, model_argument: str) -> None:
-    """Raise for an argument that is not a setting. Ignoring a path would lose the user's data."""
-    models = dict.fromkeys(("embedding", "embeddings", "embedding_function"), model_argument)
-    for name in sorted(settings.keys() - Settings.__optional_keys__):
-        ours = (_OUR_NAMES | models).get(name)
-        remedy = f" Use {ours}= instead." if ours else ""
-        raise InputError(f"HEIVectorStore has no argument {name!r}.{remedy}")
-
-
 def open_collection(
-    path: Location, name: str, embedder: Embedder | None, settings: Settings
+    path: Location, name: str, embedder: Embedder | None, settings: Settings, model_argument: str
 ) -> tuple[Collection, bool]:
     """Open `path`, unless it is already a collection. Also say if the caller must close it."""
+    for key in sorted(settings.keys() - Settings.__optional_keys__):  # an ignored path loses data
+        is_model = key in ("embedding", "embeddings", "embedding_function")
+        ours = model_argument if is_model else _OUR_NAMES.get(key)
+        remedy = f" Use {ours}= instead." if ours else ""
+        raise InputError(f"HEIVectorStore has no argument {key!r}.{remedy}")
     if not hasattr(path, "upsert"):
         return Collection(cast(str | None, path), name, embedder=embedder, **settings), True
     defaults = Collection.__init__.__kwdefaults__ or {}
@@ -84,3 +83,23 @@ def check_writable(collection: Collection) -> None:
     """Refuse a write before a model is paid for it."""
     if collection.read_only:
         raise StorageError(f"{collection!r} is open read-only.")
+
+
+def threaded[T](method: Callable[..., T]) -> Callable[..., Coroutine[Any, Any, T]]:
+    """An async method that runs `method`, or a subclass's override of it, on another thread."""
+
+    @wraps(method)
+    async def run(self: object, /, *args: Any, **kwargs: Any) -> T:
+        bound: Callable[..., T] = getattr(self, method.__name__)
+        return await to_thread(bound, *args, **kwargs)
+
+    return run
+
+
+def key_or_source(key: str, on_key: Filter, on_source: Filter) -> Filter:
+    """Test a record's metadata if it has `key`, and otherwise its source.
+
+    Each framework has a key for the source, which the records of other writers lack.
+    """
+    has_key = where((key,), "$exists", True)
+    return Or((And((has_key, on_key)), And((Not(has_key), on_source))))
