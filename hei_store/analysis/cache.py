@@ -26,7 +26,7 @@ def embed_cached(model: LocalModel, texts: Sequence[str], folder: Path | None, n
     stem = folder and folder / quote(owner, safe="") / name
     known, parts = _load(stem) if stem and stem.with_suffix(".json").exists() else ([], [])
     missing = sorted(set(texts).difference(known), key=lambda text: (len(text), text))
-    with Progress(f"Embedding {name}", len(missing), "texts") as bar:
+    with Progress(f"Embedding {name}", len(missing)) as bar:
         for batch, at in enumerate(range(0, len(missing), _BATCH), 1):
             parts.append(model.embed_passages(missing[at : at + _BATCH]))
             known += missing[at : at + _BATCH]

@@ -1,47 +1,49 @@
-"""Progress bars for long steps."""
+"""Progress bars for long steps. They show only on a terminal, and leave nothing behind."""
 
-import os
-import threading
+import sys
 import time
+from collections.abc import Callable
 from typing import Any, Self
 
-from tqdm import tqdm
-
-DELAY = 1.0  # seconds
-
-
-class _Bar(tqdm):  # type: ignore[type-arg]
-    monitor_interval = 0  # no background thread in the user's process
+type OnProgress = Callable[[int, int], object]  # given the steps done, and the steps in all
+DELAY = 1.0  # seconds before a `Progress` shows
+_REDRAW = 0.1  # and between its redraws
 
 
-def _renew_lock() -> None:
-    """tqdm's own lock is shared with forked workers, so one that is killed could hang the rest."""
-    _Bar.set_lock(threading.RLock())
+def rich_bar(**options: Any) -> Any:
+    """Rich's `Progress`, in our layout. Rich is imported only now, since that is slow."""
+    from rich import progress
 
-
-_renew_lock()
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_renew_lock)
+    columns = *progress.Progress.get_default_columns(), progress.MofNCompleteColumn()
+    return progress.Progress(*columns, transient=True, redirect_stdout=False, **options)
 
 
 class Progress:
-    """A bar that shows only on a terminal, and is set up only once the step has taken a second."""
+    """The library's bar. It starts no thread and shares no lock, so it is safe across a fork."""
 
-    def __init__(self, what: str, total: int, unit: str = "rows") -> None:
-        self._labels: dict[str, Any] = {"desc": what, "total": total, "unit": f" {unit}"}
-        self._done, self._shows_at = 0, time.monotonic() + DELAY
-        self._bar: _Bar | None = None
+    def __init__(self, what: str, total: int) -> None:
+        self._what, self._total, self._done = what, total, 0
+        self._due = time.monotonic() + DELAY
+        self._bar: Any = None
 
     def update(self, more: int) -> None:
         self._done += more
-        if self._bar is not None:
-            self._bar.update(more)
-        elif time.monotonic() >= self._shows_at:
-            self._bar = _Bar(**self._labels, initial=self._done, disable=None, leave=False)
+        if time.monotonic() < self._due or not (sys.stderr and sys.stderr.isatty()):
+            return
+        self._due = time.monotonic() + _REDRAW
+        if (bar := self._bar) is None:
+            from rich.console import Console
+
+            console = Console(stderr=True)
+            self._bar = bar = rich_bar(console=console, auto_refresh=False, redirect_stderr=False)
+            self._task = bar.add_task(self._what, total=self._total, completed=self._done)
+            bar.start()
+            console.show_cursor()  # or a process that is killed would leave it hidden
+        bar.update(self._task, completed=self._done, refresh=True)
 
     def close(self) -> None:
         if self._bar is not None:
-            self._bar.close()
+            self._bar.live.stop()
 
     def __enter__(self) -> Self:
         return self

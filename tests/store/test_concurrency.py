@@ -1,4 +1,6 @@
 import asyncio
+import io
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -8,7 +10,7 @@ import pytest
 from hei_store import Collection
 from hei_store.index import building
 from hei_store.index.upkeep import Upkeep
-from hei_store.runtime.progress import _Bar
+from hei_store.runtime.progress import Progress
 from tests.store.stress import (
     FORK,
     SMALL,
@@ -102,8 +104,17 @@ def test_a_child_that_outlives_its_parents_handle_loses_no_write(docs, path):
 
 def test_a_worker_that_dies_while_drawing_a_progress_bar_hangs_no_one(docs, monkeypatch):
     monkeypatch.setattr("hei_store.runtime.progress.DELAY", 0)
+    monkeypatch.setenv("TERM", "xterm")
+    monkeypatch.setattr(sys, "stderr", screen := io.StringIO())
+    screen.isatty = lambda: True
     fill(docs, 300)
-    in_children(lambda: _Bar.get_lock().acquire())
+
+    def die_holding_the_locks():
+        (bar := Progress("Dying", 2)).update(1)
+        bar._bar.live._lock.acquire()
+        bar._bar.console._lock.acquire()
+
+    in_children(die_holding_the_locks)
     in_children(docs.compact, timeout=30)
 
 

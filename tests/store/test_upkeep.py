@@ -176,6 +176,7 @@ def test_long_steps_show_progress_only_on_a_terminal(docs, monkeypatch, terminal
     screen = io.StringIO()
     screen.isatty = lambda: terminal
     monkeypatch.setattr(sys, "stderr", screen)
+    monkeypatch.setenv("TERM", "xterm")
     monkeypatch.setattr("hei_store.runtime.progress.DELAY", 0)
     fill(docs, 10_001)
     assert [step in screen.getvalue() for step in ("Writing", "Indexing")] == [terminal] * 2
