@@ -22,6 +22,16 @@ _EVEN, _SKEWED = 0.95, 0.85  # normalised entropies; the paper's two models lie 
 _ENOUGH_SELECTIONS = 8  # for each feature; with fewer, chance alone makes the use look uneven
 _COLUMNS = "View", "Features", "Entropy", "Normalised", "Gini", "CV", "Unused"
 _LIST_COLUMNS = "View", "Lists", "Mean size", "Median", "p99", "Longest", "Pool", "Predicted"
+# What a verdict advises when features are used unevenly.
+_HUBS = (
+    "A few coordinates are strong in many rows, which makes the paper's views slow on this data;"
+    " learned views remove the common part first."
+)
+_DRIFT = (
+    "If the data has changed since they were learned, compact() learns them again. Otherwise look"
+    " for many near-copies of a few rows."
+)
+_COPIES = "Expect slower searches; look for many near-copies of a few rows."
 
 
 @dataclass(frozen=True)
@@ -36,8 +46,8 @@ class Diversity:
     features: int
     entropy: float  # bits
     normalised_entropy: float  # 1 when every feature is selected equally often
-    gini: float  # 0 then
-    cv: float  # 0 then
+    gini: float  # 0 in that case
+    cv: float  # the coefficient of variation, also 0 in that case
     unused: int
     lists: int  # posting lists that are not empty
     mean_list: float
@@ -109,7 +119,8 @@ def diagnose(
     if isinstance(data, HEIIndex | Collection):
         subject = subject_of(data)
         config, vectors, size = config or subject.config, subject.sample(sample)[1], subject.size
-        held = subject.generation if config == subject.config else None
+        if config == subject.config:
+            held = (data.snapshot if isinstance(data, HEIIndex) else data.snapshot()).generation
     else:
         config = config or HEIConfig()
         matrix = as_matrix(data, config.metric)
@@ -129,10 +140,12 @@ def diagnose(
         coordinates = _learned_studies(config, HEIConfig.paper().views, vectors)
     raw, atoms = (_combine(part, rows) if part else None for part in (coordinates, learned))
     views = tuple(_combine([study], rows) for study in own)
-    findings = [
-        *([_judge_coordinates(raw, rows)] if raw else []),
-        *([_judge_atoms(atoms, rows, in_use and any(s.is_learned for s in own))] if atoms else []),
-    ]
+    findings = []
+    if raw:
+        findings.append(_judge("raw coordinates", raw, rows, _HUBS))
+    if atoms:
+        may_drift = in_use and any(study.is_learned for study in own)
+        findings.append(_judge("learned atoms", atoms, rows, _DRIFT if may_drift else _COPIES))
     if not generations.atom_counts(config, size) and not in_use:
         findings.append(f"At {size:,} rows a scan is as fast as hyperedges, so searches scan.")
     return Diagnosis(rows, dimension, views, _combine(own, rows), raw, atoms, " ".join(findings))
@@ -172,7 +185,8 @@ def _sharing(selections: Array, counts: Array, queries: Array, r: int) -> Array:
 
 def _chance_of_sharing_none(shares: Array, queries: Array, view: View) -> Array:
     """The paper's estimate, in which a posting list grows with the product of its features' use."""
-    sums = np.ones(len(shares) + 1)  # after n rounds, [i] sums the products of n of the first i
+    # After n rounds, sums[i] adds up the products of every n of the first i shares.
+    sums = np.ones(len(shares) + 1)
     for _ in range(view.r):
         sums = np.append(0, np.cumsum(shares * sums[:-1]))
     parts = shares[queries[:, subsets(view.k, view.r)]].prod(2) / sums[-1]
@@ -194,7 +208,7 @@ def _combine(studies: Sequence[_Study], rows: int) -> Diversity:
         features=m,
         entropy=entropy,
         normalised_entropy=float(entropy / np.log2(m)) if m > 1 else 1.0,
-        gini=float(shares @ (2 * np.arange(m) + 1 - m) / m),  # the pairwise sum, once sorted
+        gini=float(shares @ (2 * np.arange(m) + 1 - m) / m),  # a formula for sorted shares
         cv=float(shares.std() / shares.mean()),
         unused=m - len(used),
         lists=len(sizes),
@@ -208,32 +222,13 @@ def _combine(studies: Sequence[_Study], rows: int) -> Diversity:
     )
 
 
-def _describe(what: str, view: Diversity, rows: int) -> tuple[str, bool]:
-    """A sentence about the view, and whether it finds fault."""
+def _judge(what: str, view: Diversity, rows: int, advice: str) -> str:
     if sum(view.counts) < _ENOUGH_SELECTIONS * view.features:
-        return f"There are too few rows to judge {view.features:,} {what}.", False
+        return f"There are too few rows to judge {view.features:,} {what}."
     entropy = view.normalised_entropy
     how = "evenly" if entropy >= _EVEN else "unevenly" if entropy >= _SKEWED else "very unevenly"
     sentence = (
         f"The {what} are used {how} (normalised entropy {entropy:.3f}), and a row shares a"
         f" hyperedge with {view.pool / (rows - 1):.1%} of the others."
     )
-    return sentence, entropy < _EVEN
-
-
-def _judge_coordinates(view: Diversity, rows: int) -> str:
-    sentence, faulty = _describe("raw coordinates", view, rows)
-    return sentence + faulty * (
-        " A few coordinates are strong in many rows, which makes the paper's views slow on this"
-        " data; learned views remove the common part first."
-    )
-
-
-def _judge_atoms(view: Diversity, rows: int, in_use: bool) -> str:
-    sentence, faulty = _describe("learned atoms", view, rows)
-    if faulty and in_use:
-        return (
-            f"{sentence} If the data has changed since they were learned, compact() learns them"
-            " again. Otherwise look for many near-copies of a few rows."
-        )
-    return sentence + faulty * " Expect slower searches; look for many near-copies of a few rows."
+    return sentence if entropy >= _EVEN else f"{sentence} {advice}"

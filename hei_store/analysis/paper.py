@@ -33,15 +33,11 @@ class Task(NamedTuple):
     labels: Labels
     vectors: Array
 
-    @property
-    def queries(self) -> Array:
-        rows = {document: row for row, document in enumerate(self.labels.documents)}
-        return self.vectors[[rows[self.labels.own[query]] for query in self.labels.queries]]
-
     def evaluate(self, config: HEIConfig, recall: float | None = None) -> Relevance:
-        return evaluate_relevance(
-            self.vectors, self.labels, self.queries, recall=recall, config=config
-        )
+        labels, vectors = self
+        rows = {document: row for row, document in enumerate(labels.documents)}
+        queries = vectors[[rows[labels.own[query]] for query in labels.queries]]
+        return evaluate_relevance(vectors, labels, queries, recall=recall, config=config)
 
 
 def read_qqp(data: Path, queries: int = 1000) -> Labels:

@@ -5,20 +5,17 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from statistics import fmean
-from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from hei_store.analysis.groups import similar_groups
-from hei_store.analysis.subjects import Data, Key, Subject, subject_of, target_of
+from hei_store.analysis.subjects import Data, Key, Ranking, Subject, subject_of
 from hei_store.analysis.tables import table
-from hei_store.model.checks import Array, as_matrix, whole_number
+from hei_store.model.checks import Array, as_matrix, recall_target, whole_number
 from hei_store.model.config import HEIConfig
 from hei_store.model.errors import InputError
 from hei_store.model.filters import FilterLike
-
-Ranking = list[tuple[Key, float]]
 
 
 @dataclass(frozen=True)
@@ -52,14 +49,6 @@ class IndexQuality:
         return table(["Index quality", f"{self.queries:,} queries"], figures)
 
 
-class Trial(NamedTuple):
-    """The same queries, asked of the index and answered exactly."""
-
-    quality: IndexQuality
-    found: list[Ranking]
-    exact: list[Ranking]
-
-
 def evaluate(
     data: Data,
     queries: ArrayLike | None = None,
@@ -83,7 +72,7 @@ def evaluate(
     else:
         vectors = as_matrix(queries, subject.config.metric)
         own = [None] * len(vectors)
-    return run_trial(subject, vectors, own, k, target_of(subject, recall)).quality
+    return run_trial(subject, vectors, own, k, recall)[0]
 
 
 def run_trial(
@@ -91,10 +80,15 @@ def run_trial(
     queries: Array,
     own: Sequence[Key],
     k: int,
-    recall: float,
+    recall: float | None,
     gold: Sequence[Sequence[Key]] | None = None,
-) -> Trial:
-    """`own` has, for each query, the row to leave out or None. `gold` defaults to the nearest."""
+) -> tuple[IndexQuality, list[Ranking], list[Ranking]]:
+    """Return the index's quality, then its answer to each query, then the exact answers.
+
+    For each query, `own` has the row to leave out or None, and `gold` has the rows that should be
+    candidates. By default that is its nearest row.
+    """
+    recall = subject.recall if recall is None else recall_target(recall)
     if not len(queries):
         raise InputError("There are no queries to evaluate.")
     asked = [(query, k + (row is not None), row) for query, row in zip(queries, own, strict=True)]
@@ -112,10 +106,14 @@ def run_trial(
     found, milliseconds = answer(recall)
     exact = found if recall == 1 else answer(1.0)[0]
     gold = gold or [[key for key, _ in ranking[:1]] for ranking in exact]
-    pools = [
-        subject.pool(query, depth, recall, wanted, row)
-        for (query, depth, row), wanted in zip(asked, gold, strict=True)
-    ]
+    plans, sizes, has_gold = Counter[str](), [], []
+    for (query, depth, row), wanted in zip(asked, gold, strict=True):
+        explanation = subject.explain(query, depth, recall=recall)
+        keys = [*wanted] if row is None else [*wanted, row]
+        reached = subject.candidates_among(keys, query, depth, recall=recall)
+        plans[explanation.plan] += 1
+        sizes.append(explanation.candidates - (row in reached))
+        has_gold.append(not reached.isdisjoint(wanted))
     p50, p95, p99 = np.percentile(milliseconds, [50, 95, 99]).tolist()
     recalls = np.array(list(map(_recall, found, exact, strict=True)))
     worst = min(similar_groups(queries), key=lambda group: recalls[group].mean())
@@ -124,16 +122,16 @@ def run_trial(
         queries=len(queries),
         k=k,
         recall=fmean(recalls),
-        gold_recall=fmean(pool.has_gold for pool in pools),
-        candidates=fmean(pool.size for pool in pools),
+        gold_recall=fmean(has_gold),
+        candidates=fmean(sizes),
         p50_ms=p50,
         p95_ms=p95,
         p99_ms=p99,
-        plans=dict(Counter(pool.plan for pool in pools).most_common()),
+        plans=dict(plans.most_common()),
         worst_group_recall=fmean(recalls[worst]),
         worst_group=worst.tolist(),
     )
-    return Trial(quality, found, exact)
+    return quality, found, exact
 
 
 def _recall(found: Ranking, exact: Ranking) -> float:

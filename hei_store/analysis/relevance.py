@@ -8,8 +8,8 @@ from statistics import fmean
 from numpy.typing import ArrayLike
 
 from hei_store.analysis.labels import Labels
-from hei_store.analysis.quality import IndexQuality, Ranking, run_trial
-from hei_store.analysis.subjects import Data, Key, Subject, subject_of, target_of
+from hei_store.analysis.quality import IndexQuality, run_trial
+from hei_store.analysis.subjects import Data, Key, Ranking, Subject, subject_of
 from hei_store.analysis.tables import table
 from hei_store.collection import Collection
 from hei_store.model.checks import as_matrix, whole_number
@@ -90,7 +90,7 @@ def evaluate_relevance(
     keys = _keys(data, subject, labels, {document for ids in relevant for document in ids})
     gold = [[keys[document] for document in ids if document in keys] for ids in relevant]
     own = [keys.get(labels.own[query]) if query in labels.own else None for query in labels.queries]
-    trial = run_trial(subject, vectors, own, k, target_of(subject, recall), gold)
+    quality, found, exact = run_trial(subject, vectors, own, k, recall, gold)
     names = {key: document for document, key in keys.items()}
 
     def score(rankings: list[Ranking]) -> Scores:
@@ -98,7 +98,7 @@ def evaluate_relevance(
         grades = {query: labels.grades.get(query, {}) for query in labels.queries}
         return score_rankings(dict(zip(labels.queries, named, strict=True)), grades, k)
 
-    return Relevance(score(trial.found), score(trial.exact), trial.quality)
+    return Relevance(score(found), score(exact), quality)
 
 
 def _keys(data: Data, subject: Subject, labels: Labels, relevant: set[str]) -> dict[str, Key]:

@@ -1,30 +1,22 @@
 """What is being studied: a matrix, a `HEIIndex` or a `Collection`, behind the same few calls."""
 
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from functools import partial
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from hei_store.collection import Collection
 from hei_store.core.index import HEIIndex
-from hei_store.core.learning.generation import Generation
 from hei_store.model import filters
-from hei_store.model.checks import Array, recall_target
+from hei_store.model.checks import Array
 from hei_store.model.config import DEFAULT_RECALL, HEIConfig
 from hei_store.model.errors import InputError
 from hei_store.model.filters import FilterLike
 
 type Data = ArrayLike | HEIIndex | Collection
 type Key = Any  # a row number in an index, an id in a collection
-
-
-class Pool(NamedTuple):
-    """The candidates of one search."""
-
-    plan: str
-    size: int  # without the query's own row
-    has_gold: bool
+type Ranking = list[tuple[Key, float]]
 
 
 def sample_rows(rows: int, wanted: int) -> Array:
@@ -33,27 +25,23 @@ def sample_rows(rows: int, wanted: int) -> Array:
 
 
 class IndexSubject:
-    def __init__(self, index: HEIIndex) -> None:
-        self._index, self.config, self.recall = index, index.config, DEFAULT_RECALL
-        self.size = len(index)
+    recall = DEFAULT_RECALL
 
-    @property
-    def generation(self) -> Generation:
-        return self._index.snapshot.generation
+    def __init__(self, index: HEIIndex) -> None:
+        self._index, self.config, self.size = index, index.config, len(index)
+        self.explain = index.explain
 
     def sample(self, wanted: int) -> tuple[list[Key], Array]:
         rows = sample_rows(self.size, wanted)
         return rows.tolist(), self._index.vectors[rows]
 
-    def search(self, query: Array, k: int, recall: float) -> list[tuple[Key, float]]:
+    def search(self, query: Array, k: int, recall: float) -> Ranking:
         rows, scores = self._index.search(query, k, recall)
         return list(zip(rows.tolist(), scores.tolist(), strict=True))
 
-    def pool(self, query: Array, k: int, recall: float, gold: Sequence[Key], own: Key) -> Pool:
+    def candidates_among(self, keys: list[Key], query: Array, k: int, recall: float) -> set[Key]:
         rows = self._index.candidates(query, k, recall)
-        size = len(rows) - (own is not None and own in rows)
-        has_gold = any(row in rows for row in gold)
-        return Pool(self._index.explain(query, k, recall).plan, size, has_gold)
+        return {key for key in keys if key in rows}
 
 
 class CollectionSubject:
@@ -61,10 +49,8 @@ class CollectionSubject:
         self._collection, self._filter = collection, filters.parse(filter)
         self.config, self.recall = collection.config, collection.recall
         self.size = collection.count(self._filter)
-
-    @property
-    def generation(self) -> Generation:
-        return self._collection.snapshot().generation
+        self.explain = partial(collection.explain, filter=self._filter)
+        self.candidates_among = partial(collection.candidates_among, filter=self._filter)
 
     def sample(self, wanted: int) -> tuple[list[Key], Array]:
         chosen, ids, vectors = set(sample_rows(self.size, wanted).tolist()), [], []
@@ -74,16 +60,9 @@ class CollectionSubject:
                 vectors.append(record.vector.copy())  # a view would keep its whole page alive
         return ids, np.array(vectors)
 
-    def search(self, query: Array, k: int, recall: float) -> list[tuple[Key, float]]:
+    def search(self, query: Array, k: int, recall: float) -> Ranking:
         hits = self._collection.search(query, k, self._filter, recall)
         return [(hit.id, hit.score) for hit in hits]
-
-    def pool(self, query: Array, k: int, recall: float, gold: Sequence[Key], own: Key) -> Pool:
-        search = query, k, self._filter, recall
-        explanation = self._collection.explain(*search)
-        reached = self._collection.candidates_among(gold if own is None else [*gold, own], *search)
-        size = explanation.candidates - (own in reached)
-        return Pool(explanation.plan, size, not reached.isdisjoint(gold))
 
 
 type Subject = IndexSubject | CollectionSubject
@@ -105,7 +84,3 @@ def subject_of(data: Data, config: HEIConfig | None = None, filter: FilterLike =
 def check_enough(rows: int) -> None:
     if rows < 2:
         raise InputError(f"At least two rows are needed to measure anything; found {rows}.")
-
-
-def target_of(subject: Subject, recall: float | None) -> float:
-    return subject.recall if recall is None else recall_target(recall)

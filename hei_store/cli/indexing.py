@@ -52,7 +52,7 @@ def index(
         try:
             collection = stack.enter_context(Collection(store, name, create=False))
         except NotFoundError:
-            collection = stack.enter_context(Collection())  # an empty one in memory, for now
+            collection = stack.enter_context(Collection())  # in memory, until the checks pass
         chosen = model_for(collection, model, query_prompt, passage_prompt, device)
         if collection.path is None and not dry_run:
             Splitter(chosen, chunk_tokens).check()  # so that a mistake leaves no empty store

@@ -1,18 +1,16 @@
 """`hei eval` and `hei diagnose`."""
 
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 from typer import Option
 
 from hei_store.cli import options, output
 from hei_store.cli.opening import existing, model_for
+from hei_store.embedding.local import DEFAULT_MODEL, LocalModel
 from hei_store.model.errors import InputError
-
-if TYPE_CHECKING:
-    from hei_store.analysis import IndexQuality, Relevance
-    from hei_store.embedding.local import LocalModel
 
 Plot = Annotated[Path | None, Option(help="Also draw a chart, as NAME.png, .svg or .pdf.")]
 _CURVE = 0.8, 0.9, 0.95, 0.99, 1.0  # the recall targets that a chart shows
@@ -41,52 +39,38 @@ def evaluate(
 ) -> None:
     """Measure the recall and latency that searches are getting, against exact search."""
     from hei_store import analysis
-    from hei_store.collection import Collection
+    from hei_store.analysis.cache import embed_cached
+    from hei_store.ingest.readers import decoded
 
     if labels is not None:
         if questions or filter or plot:
             raise InputError("--labels does not combine with --questions, --filter or --plot.")
-        with Collection() as empty:
-            chosen = model_for(empty, model, query_prompt, passage_prompt, device)
-        relevance = _relevance(labels, chosen, k, recall)
+        chosen = LocalModel(
+            model or DEFAULT_MODEL,
+            query_prompt=query_prompt,
+            passage_prompt=passage_prompt,
+            device=device,
+        )
+        graded = analysis.read_beir(labels) if labels.is_dir() else analysis.read_pairs(labels)
+        passages = embed_cached(chosen, list(graded.documents.values()), None, "documents")
+        asked = chosen.embed_queries(list(graded.queries.values()))
+        relevance = analysis.evaluate_relevance(passages, graded, asked, k=k, recall=recall)
         output.conclude(as_json, asdict(relevance), relevance)
         return
     spec, queries = options.parsed_filter(filter), None
     with existing(store, name) as collection:
         if questions is not None:
-            texts = _lines(questions)
+            lines = decoded(questions.read_bytes()).split("\n")
+            if not (texts := [line.strip() for line in lines if line.strip()]):
+                raise InputError(f"{questions} holds no questions.")
             chosen = model_for(collection, model, query_prompt, passage_prompt, device)
             collection.use_model(chosen.embedder)
             queries = chosen.embed_queries(texts)
-
-        def measure(target: float | None) -> IndexQuality:
-            return analysis.evaluate(
-                collection, queries, k=k, recall=target, filter=spec, sample=sample
-            )
-
-        quality = measure(recall)
+        measure = partial(analysis.evaluate, collection, queries, k=k, filter=spec, sample=sample)
+        quality = measure(recall=recall)
         output.conclude(as_json, asdict(quality), quality)
         if plot is not None:
-            analysis.plot_recall({target: measure(target) for target in _CURVE}, plot)
-
-
-def _lines(file: Path) -> list[str]:
-    from hei_store.ingest.readers import decoded
-
-    lines = [line.strip() for line in decoded(file.read_bytes()).split("\n")]
-    if not any(lines):
-        raise InputError(f"{file} holds no questions.")
-    return list(filter(None, lines))
-
-
-def _relevance(path: Path, model: LocalModel, k: int, recall: float | None) -> Relevance:
-    from hei_store import analysis
-    from hei_store.analysis.cache import embed_cached
-
-    labels = analysis.read_beir(path) if path.is_dir() else analysis.read_pairs(path)
-    passages = embed_cached(model, list(labels.documents.values()), None, "documents")
-    queries = model.embed_queries(list(labels.queries.values()))
-    return analysis.evaluate_relevance(passages, labels, queries, k=k, recall=recall)
+            analysis.plot_recall({target: measure(recall=target) for target in _CURVE}, plot)
 
 
 def diagnose(

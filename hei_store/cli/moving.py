@@ -8,6 +8,7 @@ from typer import Argument, Option
 
 from hei_store.cli import options, output
 from hei_store.cli.opening import existing, remember_prompts
+from hei_store.embedding.local import LocalModel
 from hei_store.model.errors import InputError
 
 
@@ -46,7 +47,6 @@ def import_(
     as_json: options.Json = False,
 ) -> None:
     """Add the rows of an export or a Chroma folder, with the vectors that they already have."""
-    from hei_store.embedding.local import LocalModel
     from hei_store.transfer import import_chroma, import_file
 
     if only is not None and not origin.is_dir():
@@ -66,8 +66,8 @@ def import_(
             reports = [
                 import_file(origin, store, name, metric=metric, embedder=embedder, on_progress=tell)
             ]
-    for report in reports:
-        if chosen:
+    if chosen:
+        for report in reports:
             with existing(store, report.collection) as collection:
                 remember_prompts(collection, chosen)
     message = "\n".join(map(str, reports)) or f"{origin} has no collections."
@@ -85,7 +85,6 @@ def reembed(
 ) -> None:
     """Move a collection to another model. It stays searchable meanwhile; run again to resume."""
     from hei_store import transfer
-    from hei_store.embedding.local import LocalModel
 
     chosen = LocalModel(
         model, query_prompt=query_prompt, passage_prompt=passage_prompt, device=device

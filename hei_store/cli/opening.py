@@ -5,12 +5,13 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from hei_store.embedding.local import DEFAULT_MODEL, LocalModel
+from hei_store.model.entries import Entry
 from hei_store.model.errors import InputError
 from hei_store.storage.overview import list_collections
 
 if TYPE_CHECKING:
     from hei_store.collection import Collection
-    from hei_store.embedding.local import LocalModel
 
 _PROMPTS = "prompts"  # the namespace of entries that hold each model's two prompts
 
@@ -34,18 +35,15 @@ def model_for(
     device: str | None = None,
 ) -> LocalModel:
     """The model named, or else the one that the collection remembers, with its prompts."""
-    from hei_store.embedding.local import DEFAULT_MODEL, LocalModel
-
     info = collection.info()
+    advice = "Name it with --model. A search with --mode keyword needs none."
     if name is None and info.count and info.model is None:
         raise InputError(
-            f"Collection {info.name!r} does not record which model made its vectors. Name it with"
-            " --model. A search with --mode keyword needs none."
+            f"Collection {info.name!r} does not record which model made its vectors. {advice}"
         )
     if name is None and info.model is not None and _is_class_name(info.model):
         raise InputError(
-            f"Collection {info.name!r} knows its model only by the class {info.model}. Name it with"
-            " --model. A search with --mode keyword needs none."
+            f"Collection {info.name!r} knows its model only by the class {info.model}. {advice}"
         )
     name = name or info.model or DEFAULT_MODEL
     saved = collection.entries(_PROMPTS).get([info.model or name]).values()
@@ -74,8 +72,6 @@ def _is_class_name(name: str) -> bool:
 
 def remember_prompts(collection: Collection, model: LocalModel) -> None:
     """Call this only once the collection has accepted the model."""
-    from hei_store.model.entries import Entry
-
     prompts, entries = [model.query_prompt, model.passage_prompt], collection.entries(_PROMPTS)
     key = collection.info().model or model.name
     if prompts == [None, None]:

@@ -1,16 +1,16 @@
 """`hei search`."""
 
 from dataclasses import asdict
-from typing import TYPE_CHECKING, Annotated, Any, Literal
+from typing import Annotated, Any, Literal
 
 from typer import Argument, Option
 
 from hei_store.cli import options, output
 from hei_store.cli.opening import existing, model_for
+from hei_store.embedding.local import LocalReranker
+from hei_store.model.checks import MAX_RECORD_CHARACTERS, checked_text
 from hei_store.model.errors import InputError, NotFoundError
-
-if TYPE_CHECKING:
-    from hei_store.model.records import Hit
+from hei_store.model.records import Hit
 
 
 def search(
@@ -41,9 +41,6 @@ def search(
     as_json: options.Json = False,
 ) -> None:
     """Find the passages that best answer a question."""
-    from hei_store.embedding.local import LocalReranker
-    from hei_store.model.checks import MAX_RECORD_CHARACTERS, checked_text
-
     if not checked_text("The question", question, MAX_RECORD_CHARACTERS).strip():
         raise InputError("The question is empty.")
     spec, vector = options.parsed_filter(filter), None

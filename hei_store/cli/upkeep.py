@@ -48,16 +48,14 @@ def check(
     as_json: options.Json = False,
 ) -> None:
     """Verify the file, the records and the index. Exits with 1 if a problem remains."""
-    reports = {}
+    results, lines, is_sound = {}, [], True
     for each in _names(store, name):
         with existing(store, each) as collection:
-            reports[each] = collection.check(repair)
-    results, lines = {}, []
-    for each, report in reports.items():
+            report = collection.check(repair)
         results[each] = {"ok": report.ok} | asdict(report)
         lines += [f"{each}: repaired: {fault}" for fault in report.repaired]
         lines += [f"{each}: {fault}" for fault in report.problems or ["sound"]]
-    is_sound = all(report.ok for report in reports.values())
+        is_sound &= report.ok
     if not is_sound and not repair:
         lines.append("hei check --repair rebuilds a damaged index. Records need a backup.")
     output.conclude(as_json, {"ok": is_sound, "collections": results}, "\n".join(lines))
@@ -74,11 +72,8 @@ def compact(
         with existing(store, each) as collection:
             collection.compact()
     after = _size(store)
-    output.conclude(
-        as_json,
-        {"bytes_before": before, "bytes_after": after},
-        f"Compacted {store} from {_megabytes(before)} to {_megabytes(after)}.",
-    )
+    message = f"Compacted {store} from {_megabytes(before)} to {_megabytes(after)}."
+    output.conclude(as_json, {"bytes_before": before, "bytes_after": after}, message)
 
 
 def backup(

@@ -21,9 +21,9 @@ from hei_store.model.entries import Entry
 from hei_store.model.errors import InputError
 from hei_store.model.filters import And, Attribute, Condition
 from hei_store.model.records import Record
+from hei_store.runtime.progress import OnProgress
 
-LEDGER = "sync:"  # this and the owner make the namespace of a ledger's entries
-type OnProgress = Callable[[int, int], object]  # given the steps done, and the steps in all
+LEDGER = "sync:"  # a ledger's namespace is this, followed by the owner
 
 
 class UnreadableError(InputError):
@@ -44,7 +44,7 @@ class SyncReport:
     updated: list[str] = field(default_factory=list)
     unchanged: list[str] = field(default_factory=list)
     removed: list[str] = field(default_factory=list)
-    failed: dict[str, str] = field(default_factory=dict)  # why; their stored rows are kept
+    failed: dict[str, str] = field(default_factory=dict)  # with the reason; their rows are kept
     skipped: list[str] = field(default_factory=list)  # files of kinds that have no reader
     excluding: list[str] = field(default_factory=list)  # a folder's patterns, given or remembered
     embedded: int = 0  # chunks that went to the model
@@ -78,8 +78,8 @@ class Sync:
         self._supply = VectorSupply(collection, passage_of if payloads else own_text, dry_run)
         self._ledger = collection.entries(LEDGER + owner)
         self._noted = {entry.key: entry.value for entry in self._ledger.find()}
-        self.counts = collection.sources(owner)  # of the owner's rows, by source
-        self.stored = self.counts.keys() | self._noted.keys()  # and the sources with no chunks
+        self.counts = collection.sources(owner)  # how many rows each of its sources has
+        self.stored = self.counts.keys() | self._noted.keys()  # an empty source is only noted
 
     def run(
         self,
@@ -100,14 +100,10 @@ class Sync:
             if changed:
                 self._write_all(changed, embedder, on_progress or (lambda done, total: None))
             # Last, so that a renamed source finds its vectors even after an interruption.
-            self._remove([name for name in gone if not keep(name)])
+            self.remove([name for name in gone if not keep(name)])
         return self.report
 
-    def remove_all(self) -> SyncReport:
-        self._remove(sorted(self.stored))
-        return self.report
-
-    def _remove(self, names: list[str]) -> None:
+    def remove(self, names: list[str]) -> None:
         self.report.removed += names
         if names and not self._dry_run:
             self._ledger.delete(names)

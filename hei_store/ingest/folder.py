@@ -3,24 +3,17 @@
 import hashlib
 import json
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
+from dataclasses import astuple, dataclass, field
 from fnmatch import fnmatch
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from hei_store.collection import Collection
 from hei_store.embedding.local import LocalModel
 from hei_store.embedding.vectors import NO_VECTOR
-from hei_store.ingest.engine import (
-    LEDGER,
-    OnProgress,
-    Source,
-    Sync,
-    SyncReport,
-    UnreadableError,
-    digest_of,
-)
+from hei_store.ingest.engine import LEDGER, Source, Sync, SyncReport, UnreadableError, digest_of
 from hei_store.ingest.hashes import FileHashes
 from hei_store.ingest.readers import READERS, check_encoding
 from hei_store.ingest.splitting import Splitter
@@ -28,17 +21,19 @@ from hei_store.model.checks import names
 from hei_store.model.entries import Entry
 from hei_store.model.errors import InputError, MissingExtraError, NotFoundError
 from hei_store.model.records import Record
+from hei_store.runtime.progress import OnProgress
 
 _OWNER = "folder:"  # followed by the folder's absolute path
 _OPTIONS = "folders"  # the namespace of entries that hold each folder's `_Remembered`
-_HASHES = "hashes:"  # this and a folder's path make the namespace of its `FileHashes`
+_HASHES = "hashes:"  # followed by a folder's path, the namespace of its `FileHashes`
 
 
-class _Remembered(NamedTuple):
-    exclude: list[str]
+@dataclass
+class _Remembered:
+    exclude: list[str] = field(default_factory=list)
     chunk_tokens: int | None = None
     encoding: str | None = None
-    drives: Sequence[str] = ()  # subfolders with documents that were mount points
+    drives: list[str] = field(default_factory=list)  # mount points that had documents
 
 
 def sync_folder(
@@ -68,8 +63,10 @@ def sync_folder(
     """
     root = existing_folder(folder)
     check_encoding(encoding)
-    saved = _saved_options(collection, root)
-    kept = _Remembered([]) if reset else saved
+    remembered = collection.entries(_OPTIONS)
+    entry = remembered.get([_name(root)]).get(_name(root))
+    saved = _Remembered(*json.loads(entry.value)) if entry else _Remembered()
+    kept = _Remembered() if reset else saved
     patterns = [_relative(root, pattern) for pattern in names("exclude", exclude)]
     options = _Remembered(
         list(dict.fromkeys(kept.exclude + patterns)),
@@ -95,13 +92,13 @@ def sync_folder(
             f"{os.fspath(folder)} has no documents left to index, so nothing was changed. If it is"
             " on a drive, check that it is mounted. To remove its rows, use hei forget."
         )
-    if new := [source.name for source in sources if source.name not in sync.stored]:
+    if new := {source.name for source in sources} - sync.stored:
         _check_no_overlap(collection, root, new)
-    options = options._replace(drives=_drives(root, kept.drives, sources, report))
+    options.drives = _drives(root, kept.drives, sources, report)
     if options != saved and not dry_run:  # saved first, so a rerun need not repeat them
         if options.chunk_tokens != saved.chunk_tokens:
             splitter.check()
-        collection.entries(_OPTIONS).put([Entry(_name(root), json.dumps(options, default=int))])
+        remembered.put([Entry(_name(root), json.dumps(astuple(options), default=int))])
 
     def unread(source: str) -> bool:
         """Whether a file, or a folder above it, failed. Its rows are then kept."""
@@ -120,11 +117,12 @@ def forget_folder(
     name, known = _name(Path(folder).expanduser().resolve()), synced_folders(collection)
     if name not in known:
         raise NotFoundError(f"{name} is not indexed here. These are: {', '.join(known) or 'none'}.")
-    report = Sync(collection, _OWNER + name, dry_run=dry_run).remove_all()
+    sync = Sync(collection, _OWNER + name, dry_run=dry_run)
+    sync.remove(sorted(sync.stored))
     if not dry_run:
         collection.entries(_OPTIONS).delete([name])
         FileHashes(collection.entries(_HASHES + name)).save()  # with no files, which forgets all
-    return report
+    return sync.report
 
 
 def synced_folders(collection: Collection) -> list[str]:
@@ -148,22 +146,14 @@ def _name(path: str | Path) -> str:
     return os.fsencode(path).decode(errors="backslashreplace")
 
 
-def _saved_options(collection: Collection, root: Path) -> _Remembered:
-    entry = collection.entries(_OPTIONS).get([_name(root)]).get(_name(root))
-    saved = _Remembered([]) if entry is None else _Remembered(*json.loads(entry.value))
-    return saved._replace(drives=tuple(saved.drives))
-
-
-def _drives(
-    root: Path, known: Sequence[str], sources: list[Source], report: SyncReport
-) -> tuple[str, ...]:
+def _drives(root: Path, known: list[str], sources: list[Source], report: SyncReport) -> list[str]:
     """The subfolders that are mounted drives, or were. One that is away is reported as failed."""
     above = _folders_above(source.name for source in sources)
     filled = {str(folder) for folder in above if root in folder.parents}
     away = [drive for drive in known if drive not in filled and not os.path.ismount(drive)]
     for drive in away:
         report.failed[drive] = "Its drive is not mounted. If it has gone for good, use --reset."
-    return tuple(sorted([*away, *filter(os.path.ismount, filled)]))
+    return sorted([*away, *filter(os.path.ismount, filled)])
 
 
 def _relative(root: Path, pattern: str) -> str:
@@ -216,15 +206,14 @@ def _files(root: Path, exclude: list[str], report: SyncReport) -> Iterator[os.Di
                 report.failed[_name(file.path)] = f"{error.strerror}."
 
 
-def _check_no_overlap(collection: Collection, root: Path, sources: list[str]) -> None:
+def _check_no_overlap(collection: Collection, root: Path, sources: set[str]) -> None:
     """Two syncs would each keep a copy of a shared file, and searches would find both."""
     for other in sorted(_folders_above(sources) - {Path(_name(root))}):
-        if theirs := collection.sources(_OWNER + str(other)):
-            for shared in filter(theirs.__contains__, sources):
-                raise InputError(
-                    f"{shared} is already indexed as part of {other}. Index that folder again,"
-                    " or first remove it with hei forget."
-                )
+        if shared := collection.sources(_OWNER + str(other)).keys() & sources:
+            raise InputError(
+                f"{min(shared)} is already indexed as part of {other}. Index that folder again,"
+                " or first remove it with hei forget."
+            )
 
 
 def _folders_above(files: Iterable[str]) -> set[Path]:

@@ -13,7 +13,7 @@ from hei_store.model.entries import Entries, Entry
 
 # A file that changed this recently could change again without its times moving on.
 SETTLED_NS = 2 * 10**9
-# Windows has no true change time. Nor have FAT, exFAT and SFTP, whose times are multiples of this.
+# FAT, exFAT and SFTP keep no true change time, and their times are all multiples of this.
 _COARSE_NS = 10**7
 
 

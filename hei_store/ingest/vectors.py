@@ -23,10 +23,10 @@ class VectorSupply:
         self, collection: Collection, passage_of: PassageOf, dry_run: bool = False
     ) -> None:
         self._collection, self._passage_of, self._dry_run = collection, passage_of, dry_run
-        # To save memory, these three go by `key_of` a passage or a text.
-        self._ids: dict[bytes, str] = {}  # a record that this run has read or written
-        self._held: dict[bytes, Array] = {}  # the vector of a record that it has replaced
-        self._exhausted: set[bytes] = set()  # the texts of which it has read every record
+        # To save memory, passages and texts are kept as their digests, from `key_of`.
+        self._ids: dict[bytes, str] = {}  # by passage: a record that this run has read or written
+        self._held: dict[bytes, Array] = {}  # by passage: the vector of a record that it replaced
+        self._exhausted: set[bytes] = set()  # texts whose stored records have all been read
         self._limit = BATCH  # the most records that the next lookup reads
 
     def hold(self, records: Iterable[Record]) -> None:
@@ -61,6 +61,7 @@ class VectorSupply:
         return job.embedded
 
     def _find(self, waiting: dict[str, list[Record]]) -> dict[str, Array]:
+        """The vectors that are already known, for some of these passages."""
         keys = {passage: key_of(passage) for passage in waiting}
         found = {passage: self._held[key] for passage, key in keys.items() if key in self._held}
         keys = {passage: key for passage, key in keys.items() if passage not in found}
@@ -71,7 +72,7 @@ class VectorSupply:
                 break
         for record in self._collection.get(self._ids[k] for k in keys.values() if k in self._ids):
             passage = self._passage_of(record)
-            if passage is not None and passage in keys:  # or another writer has changed the record
+            if passage is not None and passage in keys:  # unless a writer has since changed it
                 found[passage] = record.vector
         return found
 

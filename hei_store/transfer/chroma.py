@@ -11,16 +11,16 @@ from dataclasses import replace
 from functools import partial
 from itertools import batched
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from hei_store.embedding.embedder import Embedder
-from hei_store.ingest.engine import OnProgress
 from hei_store.model.checks import as_floats
 from hei_store.model.config import HEIConfig, Metric
 from hei_store.model.entries import Entry
 from hei_store.model.errors import InputError, NotFoundError, StorageError, needs_extra
 from hei_store.model.records import Record
-from hei_store.transfer.loading import PAGE, ImportReport, Manifest, PathLike, load
+from hei_store.runtime.progress import OnProgress
+from hei_store.transfer.loading import PAGE, ImportReport, Manifest, PathLike, Read, load
 from hei_store.transfer.rows import source_in
 
 _DATABASE = "chroma.sqlite3"
@@ -40,11 +40,6 @@ _ADMIT_EARLIEST = """
     SET hash = '2b4cf52c4bb2676e21d6860a4409f856', sql = replace(sql, ', tokenize="trigram"', '')
     WHERE hash = '70f0dbf83da2f428f30d78b7d994cbbb'
 """
-
-
-class _Original(NamedTuple):
-    collection: Any
-    space: str | None  # the metric, if a release before 1.0 was given one
 
 
 def import_chroma(
@@ -70,11 +65,7 @@ def import_chroma(
         chosen = sorted(found) if only is None else [only]
         if name is not None and len(chosen) > 1:
             raise InputError(f"Choose which collection to name {name!r} (--from): {known}.")
-        reports = []
-        for key in chosen:
-            manifest, read = _manifest(key, *found[key]), partial(_records, found[key].collection)
-            reports.append(load(manifest, read, path, name, metric, embedder, on_progress))
-        return reports
+        return [load(*found[key], path, name, metric, embedder, on_progress) for key in chosen]
 
 
 def _copy(origin: Path, scratch: str) -> None:
@@ -92,7 +83,7 @@ def _query(scratch: str, statement: str) -> list[Any]:
 
 
 @contextmanager
-def _collections(folder: PathLike) -> Iterator[dict[str, _Original]]:
+def _collections(folder: PathLike) -> Iterator[dict[str, tuple[Manifest, Read]]]:
     """Every collection, by name. A name starts with any tenant or database but the default."""
     origin = Path(folder).expanduser()
     if not (origin / _DATABASE).is_file():
@@ -115,7 +106,7 @@ def _collections(folder: PathLike) -> Iterator[dict[str, _Original]]:
             chroma_otel_granularity=None,
         )
         connect: Any = partial(PersistentClient, scratch, settings)
-        found = {}
+        found: dict[str, tuple[Manifest, Read]] = {}
         try:
             _query(scratch, _ADMIT_EARLIEST)
             connect().close()  # brings the copy's tables up to date
@@ -124,7 +115,8 @@ def _collections(folder: PathLike) -> Iterator[dict[str, _Original]]:
                 key = f"{tenant}/{database}/{name}"
                 if tenant == DEFAULT_TENANT:
                     key = name if database == DEFAULT_DATABASE else f"{database}/{name}"
-                found[key] = _Original(client.get_collection(name, embedding_function=None), space)
+                collection = client.get_collection(name, embedding_function=None)
+                found[key] = _manifest(key, collection, space), partial(_records, collection)
         except Exception as error:
             raise StorageError(f"Chroma cannot open {os.fspath(folder)}: {error}") from error
         try:
@@ -134,6 +126,7 @@ def _collections(folder: PathLike) -> Iterator[dict[str, _Original]]:
 
 
 def _manifest(name: str, collection: Any, space: str | None) -> Manifest:
+    """`space` is the metric, if a release before 1.0 was given one."""
     settings = collection.configuration_json
     space = space or (settings.get("hnsw") or settings.get("spann") or {}).get("space", "l2")
     notes = [Entry(key, json.dumps(value)) for key, value in (collection.metadata or {}).items()]

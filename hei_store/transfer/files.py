@@ -10,10 +10,10 @@ from typing import Any
 
 from hei_store.collection import Collection
 from hei_store.embedding.embedder import Embedder
-from hei_store.ingest.engine import OnProgress
 from hei_store.model.config import Metric
 from hei_store.model.errors import InputError, NotFoundError, StorageError
 from hei_store.model.records import Record
+from hei_store.runtime.progress import OnProgress
 from hei_store.runtime.staging import staged
 from hei_store.transfer import rows
 from hei_store.transfer.loading import PAGE, ImportReport, Manifest, PathLike, load
@@ -44,10 +44,8 @@ def export_file(
             raise InputError(f"{os.fspath(file)} already exists. Export to a new path.")
 
     def write(partial: Path) -> int:
-        count = collection.count()
-        entries = {name: collection.entries(name).find() for name in collection.namespaces()}
-        model, queries = collection.fingerprint(), collection.calibration_queries()
-        manifest = Manifest(collection.name, count, collection.config, model, entries, queries)
+        header = rows.header_of(collection)
+        count: int = header["count"]
 
         def each_row() -> Iterator[dict[str, Any]]:
             for done, record in enumerate(collection.records()):
@@ -55,7 +53,7 @@ def export_file(
                     on_progress(done, count)
                 yield rows.row_of(record)
 
-        format.write(partial, rows.header_of(manifest), each_row())
+        format.write(partial, header, each_row())
         return count
 
     check_is_new()

@@ -8,15 +8,16 @@ from itertools import batched
 from hei_store.collection import Collection
 from hei_store.embedding.embedder import Embedder, Fingerprint
 from hei_store.embedding.passages import check_made_by
-from hei_store.ingest.engine import OnProgress
 from hei_store.model.batches import check_records
 from hei_store.model.checks import Array, as_query
 from hei_store.model.config import HEIConfig, Metric
 from hei_store.model.entries import Entry
 from hei_store.model.errors import InputError
 from hei_store.model.records import Record
+from hei_store.runtime.progress import OnProgress
 
 type PathLike = str | os.PathLike[str]
+type Read = Callable[[], Iterable[Record]]  # starts from the first record at each call
 PAGE = 2000  # records in memory at once
 
 
@@ -45,7 +46,7 @@ class ImportReport:
 
 def load(
     manifest: Manifest,
-    read: Callable[[], Iterable[Record]],
+    read: Read,
     path: PathLike,
     name: str | None,
     metric: Metric | None,

@@ -13,7 +13,7 @@ import numpy as np
 
 from hei_store.model.errors import InputError, needs_extra
 from hei_store.transfer.loading import PAGE
-from hei_store.transfer.rows import MARK
+from hei_store.transfer.rows import COLUMNS, MARK
 
 with needs_extra("parquet"):
     import pyarrow as pa
@@ -22,12 +22,8 @@ with needs_extra("parquet"):
 UNIT = "row"
 # Parquet's own checksums leave out the footer, which holds the header and names the columns.
 _CHECKSUM = f"{MARK}.crc32"
-_COLUMNS = {
-    **dict.fromkeys(("id", "text", "metadata", "source"), pa.string()),
-    "position": pa.int64(),
-    **dict.fromkeys(("owner", "payload"), pa.string()),
-    "vector": pa.list_(pa.float32()),
-}
+_TYPES = {"position": pa.int64(), "vector": pa.list_(pa.float32())}  # the others are strings
+_COLUMNS = {name: _TYPES.get(name, pa.string()) for name in COLUMNS}
 
 
 def write(path: Path, header: dict[str, Any], rows: Iterable[dict[str, Any]]) -> None:

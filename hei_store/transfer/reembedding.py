@@ -8,11 +8,11 @@ from hei_store.collection import Collection
 from hei_store.embedding.embedder import BATCH, Embedder
 from hei_store.embedding.passages import passage_of
 from hei_store.embedding.vectors import NO_VECTOR
-from hei_store.ingest.engine import OnProgress
 from hei_store.ingest.vectors import VectorSupply
 from hei_store.model.batches import check_records
 from hei_store.model.errors import InputError, MismatchError
 from hei_store.model.records import Record
+from hei_store.runtime.progress import OnProgress
 from hei_store.transfer.loading import PathLike
 
 STAGING = " (re-embedding)"  # ends the name of the new collection until it is complete
@@ -60,6 +60,7 @@ def reembed(
 
 
 def _staging(path: PathLike, old: Collection, embedder: Embedder) -> Collection:
+    """Open the new collection, as an earlier run with this model left it, or else empty."""
     name = old.name + STAGING
     try:
         with Collection(path, name, config=old.config, embedder=embedder) as earlier:

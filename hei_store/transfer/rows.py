@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from hei_store.collection import Collection
 from hei_store.embedding.embedder import Fingerprint
 from hei_store.model import metadata
 from hei_store.model.checks import as_floats
@@ -22,18 +23,20 @@ _NAMES = {  # ours first, then those that other tools write
     "text": ("text", "page_content", "document"),
     "metadata": ("metadata",),
 }
-_OWN = "source", "position", "owner", "payload"
+_OWN = "source", "position", "owner", "payload"  # columns that only our own files have
+COLUMNS = "id", "text", "metadata", *_OWN, "vector"
 
 
-def header_of(manifest: Manifest) -> dict[str, Any]:
+def header_of(collection: Collection) -> dict[str, Any]:
+    model, queries = collection.fingerprint(), collection.calibration_queries()
     return {
         "version": VERSION,
-        "name": manifest.name,
-        "count": manifest.count,
-        "config": manifest.config and manifest.config.to_dict(),
-        "model": manifest.model and manifest.model.dumps(),
-        "entries": manifest.entries,
-        "queries": None if manifest.queries is None else manifest.queries.tolist(),
+        "name": collection.name,
+        "count": collection.count(),
+        "config": collection.config.to_dict(),
+        "model": model and model.dumps(),
+        "entries": {name: collection.entries(name).find() for name in collection.namespaces()},
+        "queries": None if queries is None else queries.tolist(),
     }
 
 
@@ -58,15 +61,8 @@ def manifest_of(header: Any) -> Manifest:
 
 def row_of(record: Record) -> dict[str, Any]:
     """A record as a file's row, with its metadata as JSON text and its vector still an array."""
-    own = {name: getattr(record, name) for name in _OWN}
-    encoded = metadata.dumps(record.metadata)
-    return {
-        "id": record.id,
-        "text": record.text,
-        "metadata": encoded,
-        **own,
-        "vector": record.vector,
-    }
+    row = {name: getattr(record, name) for name in COLUMNS}
+    return row | {"metadata": metadata.dumps(record.metadata)}
 
 
 def record_of(row: Any, is_ours: bool) -> Record:
