@@ -1,4 +1,4 @@
-"""Cache-line aligned arrays, and bitmaps of slots."""
+"""Cache-line aligned arrays."""
 
 import mmap
 from math import prod
@@ -29,48 +29,8 @@ def sparse(shape: tuple[int, ...], dtype: DTypeLike) -> Array:
     return np.ndarray(shape, dtype, pages)
 
 
-def pack(mask: Array) -> Array:
-    """The bitmap of a boolean mask: bit `s % 64` of word `s // 64` stands for slot `s`."""
-    bitmap = np.zeros(round_up(len(mask), 64) // 64, np.uint64)
-    packed = np.packbits(mask, bitorder="little")
-    bitmap.view(np.uint8)[: len(packed)] = packed
-    return bitmap
-
-
-def unpack(bitmap: Array, size: int) -> Array:
-    return np.unpackbits(bitmap.view(np.uint8), count=size, bitorder="little").view(bool)
-
-
-def bitmap_of(slots: Array, size: int) -> Array:
-    if len(slots) > size // 512:  # a mask takes time for every slot, but less for each one set
-        mask = np.zeros(size, bool)
-        mask[slots.astype(np.intp)] = True
-        return pack(mask)
-    bitmap = np.zeros(round_up(size, 64) // 64, np.uint64)
-    np.bitwise_or.at(bitmap, slots >> 6, np.uint64(1) << (slots & 63).astype(np.uint64))
-    return bitmap
-
-
-def holds(bitmap: Array, slots: Array) -> Array:
-    """Whether the bitmap has each of the slots."""
-    held: Array = (bitmap.view(np.uint8)[slots >> 3] >> (slots & 7) & 1) == 1
-    return held
-
-
-def members(bitmap: Array) -> Array:
-    """A bitmap's slots, in ascending order."""
-    words = np.flatnonzero(bitmap)
-    bits = np.flatnonzero(unpack(bitmap[words], 64 * len(words)))
-    slots: Array = 64 * words[bits >> 6] + (bits & 63)
-    return slots
-
-
 def runs(starts: Array, stops: Array) -> Array:
     """The numbers from each start up to its stop, end to end."""
     sizes = stops.astype(np.int64) - starts
     joined: Array = np.arange(sizes.sum()) + np.repeat(stops - sizes.cumsum(), sizes)
     return joined
-
-
-def population(bitmap: Array) -> int:
-    return int(np.bitwise_count(bitmap).sum())

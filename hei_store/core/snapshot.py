@@ -9,7 +9,8 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-from hei_store.core.arrays import Array, bitmap_of, pack, population, unpack
+from hei_store.core.arrays import Array
+from hei_store.core.bitmaps import bitmap_of, holds, pack, population, unpack
 from hei_store.core.learning import strays
 from hei_store.core.learning.codes import Codes
 from hei_store.core.learning.generation import Generation
@@ -18,10 +19,10 @@ from hei_store.core.machine.pinning import Pinned
 from hei_store.core.postings import Postings
 from hei_store.core.searching import calibration, narrowing, overlap, search
 from hei_store.core.searching.calibration import Calibration
-from hei_store.core.searching.candidates import NO_LISTS, Lists
+from hei_store.core.searching.candidates import NO_LISTS, PairLists
 from hei_store.core.searching.narrowing import Funnel
-from hei_store.core.searching.plan import EXACT, PLAN, Plan
-from hei_store.core.searching.search import NO_VECTORS, Scratch, Tables
+from hei_store.core.searching.plan import EXACT, PLAN, Plan, filter_needs_scan
+from hei_store.core.searching.search import NO_VECTORS, Arrays, Scratch
 from hei_store.model.checks import as_query
 from hei_store.model.config import HEIConfig
 
@@ -40,18 +41,18 @@ class Explanation:
     reranked: int  # scored exactly
 
 
-class Segment(NamedTuple):
-    """The postings of a range of slots."""
+class Hyperedges(NamedTuple):
+    """A segment's hyperedge postings, in the form that the kernel probes."""
 
     start: int
     stop: int
-    lists: Lists
-    keyed: Postings | None  # None if `lists` holds them all, which saves 18 bytes a row
+    lists: PairLists
+    keyed: Postings | None  # None if `lists` has them all, as keeping both costs 18 bytes a row
 
     @classmethod
-    def of(cls, generation: Generation, start: int, stop: int, postings: Postings) -> Segment:
+    def of(cls, generation: Generation, start: int, stop: int, postings: Postings) -> Hyperedges:
         pairs = comb(len(generation.pair_atoms.gram), 2)
-        lists = Lists(postings.directory(pairs), postings.slots) if pairs else NO_LISTS
+        lists = PairLists(postings.directory(pairs), postings.slots) if pairs else NO_LISTS
         return cls(start, stop, lists, None if pairs and len(generation.views) == 1 else postings)
 
     @property
@@ -91,7 +92,7 @@ _thread = _Thread()
 
 
 def _room(shape: tuple[int, int], slots: int, k: int) -> _Room:
-    """Keep a new one for indexes of this width and number of atoms, with at least this room."""
+    """Give this thread more working memory for indexes of this width and number of atoms."""
     old = _thread.rooms.get(shape)
     slots, k = max(2 * slots, old.slots if old else 0), max(k, 128)
     scratch = search.scratch(*shape, slots + narrowing.CHUNK, k)
@@ -101,7 +102,7 @@ def _room(shape: tuple[int, int], slots: int, k: int) -> _Room:
 
 
 @lru_cache(maxsize=32)
-def _planner(fitted: Calibration | None, trained: bool) -> Callable[[float, int], Pinned[Plan]]:
+def _plans_of(fitted: Calibration | None, trained: bool) -> Callable[[float, int], Pinned[Plan]]:
     """A cache of plans that later snapshots with the same calibration share."""
 
     @lru_cache(maxsize=64)
@@ -116,7 +117,7 @@ class Snapshot:
     generation: Generation
     codes: Codes
     live: Allowed
-    segments: Sequence[Segment]  # at most two, which cover the slots before the tail
+    segments: Sequence[Hyperedges]  # at most two, which cover the slots before the tail
     calibration: Calibration | None = None
     vectors: Array = field(default_factory=lambda: NO_VECTORS)  # only if `nearest` is to be used
 
@@ -124,7 +125,7 @@ class Snapshot:
     def sealing(cls, learned: Generation, codes: Codes) -> Self:
         """All of these slots, live and in one segment."""
         size = len(codes.terms)
-        segment = Segment.of(learned, 0, size, learned.invert(codes, 0))
+        segment = Hyperedges.of(learned, 0, size, learned.invert(codes, 0))
         return cls(learned, codes, Allowed.every(size), [segment])
 
     @classmethod
@@ -170,12 +171,12 @@ class Snapshot:
         return [*(segment.postings for segment in self.segments), self._invert_tail(None)]
 
     @cached_property
-    def _tables(self) -> Pinned[Tables]:
+    def _arrays(self) -> Pinned[Arrays]:
         first, second, *_ = *(segment.lists for segment in self.segments), NO_LISTS, NO_LISTS
         frame, atoms = self.generation.frame, self.generation.pair_atoms
         picks, lists, live = self.generation.config.views[0].k, (first, second), self.live.size
-        tables = Tables(frame, self.codes, atoms, picks, lists, self.sealed, live, self.vectors)
-        return Pinned(tables, search.TABLES)
+        arrays = Arrays(frame, self.codes, atoms, picks, lists, self.sealed, live, self.vectors)
+        return Pinned(arrays, search.ARRAYS)
 
     @cached_property
     def _shape(self) -> tuple[int, int]:
@@ -183,7 +184,7 @@ class Snapshot:
 
     @cached_property
     def _plans(self) -> Callable[[float, int], Pinned[Plan]]:
-        return _planner(self.calibration, bool(len(self.generation.pair_atoms.gram)))
+        return _plans_of(self.calibration, bool(len(self.generation.pair_atoms.gram)))
 
     @cached_property
     def _pairs_only(self) -> bool:
@@ -205,9 +206,17 @@ class Snapshot:
     def plan(self, recall: float, budget: int = 0) -> Pinned[Plan]:
         return self._plans(recall, budget)
 
-    def scan_plan(self, recall: float) -> Pinned[Plan]:
-        """The plan that meets `recall` without probing."""
-        return _planner(None, False)(recall, 0)
+    def plan_among(self, allowed: Allowed, query: Array, recall: float) -> Pinned[Plan]:
+        """The plan that meets `recall` for this query among the `allowed` rows."""
+        live = self.live
+        if allowed.size < live.size and recall < 1 and self.calibration:
+
+            def nearest_pass(count: int) -> Array:
+                return holds(allowed.bitmap, self.shortlist(query, count, self.plan(0.5), live))
+
+            if filter_needs_scan(allowed.size, live.size, nearest_pass):
+                return _plans_of(None, False)(recall, 0)
+        return self._plans(recall, 0)
 
     def shortlist(self, query: Array, k: int, plan: Pinned[Plan], allowed: Allowed) -> Array:
         """Slots that include the top `k`, for stage 2. Valid until this thread's next search."""
@@ -267,10 +276,10 @@ class Snapshot:
             if plan.value is not EXACT:
                 found = np.unique(self._shared(query, allowed, first_view=1)[1] >> 16)
                 extra = found.astype(np.uint32)
-        # Held for the call: a racing thread may cache its own in their place.
-        tables = self._tables
+        # A local keeps this alive, should another thread cache its own copy meanwhile.
+        arrays = self._arrays
         count = search.search(
-            tables.address, scratch.address, plan.address, query, k, bitmap, matching, extra
+            arrays.address, scratch.address, plan.address, query, k, bitmap, matching, extra
         )
         if count == search.UNSOUND:
             self._check(query)

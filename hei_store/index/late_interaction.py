@@ -13,7 +13,8 @@ from typing import NamedTuple
 import numpy as np
 
 from hei_store.core import vectors
-from hei_store.core.arrays import Array, bitmap_of, holds, runs, unpack
+from hei_store.core.arrays import Array, runs
+from hei_store.core.bitmaps import bitmap_of, holds, unpack
 from hei_store.core.searching import maxsim
 from hei_store.core.snapshot import Allowed, Snapshot
 from hei_store.index.version import Version

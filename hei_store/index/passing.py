@@ -5,7 +5,7 @@ from inspect import iscoroutine
 
 import numpy as np
 
-from hei_store.core.arrays import pack, unpack
+from hei_store.core.bitmaps import pack, unpack
 from hei_store.index.version import PAGE, Version
 from hei_store.model.checks import Array
 from hei_store.model.errors import InputError

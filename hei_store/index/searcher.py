@@ -9,13 +9,12 @@ from typing import Any, Concatenate
 import numpy as np
 
 from hei_store.core import vectors
-from hei_store.core.arrays import holds, members
+from hei_store.core.bitmaps import holds, members
 from hei_store.core.searching import bm25
 from hei_store.core.searching.bm25 import Statistics
 from hei_store.core.snapshot import Allowed, Explanation
 from hei_store.index import late_interaction, words
 from hei_store.index.passing import passing
-from hei_store.index.planning import plan_among
 from hei_store.index.version import Version
 from hei_store.model.checks import Array
 from hei_store.model.filters import And, Attribute, Condition, Field, Filter, Not, Or
@@ -147,8 +146,8 @@ class Searcher:
 
     def word_statistics(self, keys: Array) -> Statistics:
         """How common the words of `words.question_keys` are, whatever the filter."""
-        (index, total), live = self.version.words(), self.version.live
-        return Statistics(live.size, total, bm25.holders(keys, index.parts, live.bitmap))
+        (parts, total), live = self.version.words(), self.version.live
+        return Statistics(live.size, total, bm25.holders(keys, parts, live.bitmap))
 
     def _allowed_by(self, request: Request) -> Allowed:
         header = self.version.header
@@ -160,35 +159,26 @@ class Searcher:
         """A dense request as the arguments of a snapshot's search."""
         assert request.vector is not None
         allowed = self._allowed_by(request)
-        plan = plan_among(self.version.snapshot(), request.vector, request.recall, allowed)
+        plan = self.version.snapshot().plan_among(allowed, request.vector, request.recall)
         return request.vector, request.k, plan, allowed
 
     def _rank(self, request: Request, allowed: Allowed, known: Statistics | None) -> Rankings:
         depth, mode, field = min(request.depth, allowed.size), request.mode, request.group_by
-        vector, dense, keyword = request.vector, [], []
-        top = self._top if field is None else partial(self._best_of_each_group, field)
-        if depth and mode == "maxsim":
-            assert vector is not None and field is not None
-            best = late_interaction.best(
-                self.version, vector, field, depth, request.recall, allowed
-            )
-            dense = with_groups(self._found(*best), field)
-        if depth and (mode == "dense" or (mode == "hybrid" and request.alpha > 0)):
-            assert vector is not None
-            dense = top(partial(self._nearest, vector, request.recall), depth, allowed)
+        vector, recall, dense, keyword = request.vector, request.recall, [], []
+        if depth and vector is not None:
+            if mode == "maxsim" and field:
+                best = late_interaction.best(self.version, vector, field, depth, recall, allowed)
+                dense = with_groups(self._found(*best), field)
+            elif mode == "dense" or (mode == "hybrid" and request.alpha > 0):
+                dense = self._top(partial(self._nearest, vector, recall), field, depth, allowed)
         if depth and (mode == "keyword" or (mode == "hybrid" and request.alpha < 1)):
-            assert request.text is not None
-            keyword = top(self._by_words(request.text, known), depth, allowed)
+            keyword = self._top(self._by_words(request.text or "", known), field, depth, allowed)
         return Rankings(dense, keyword, {})
-
-    @staticmethod
-    def _top(rank: Ranker, k: int, allowed: Allowed) -> list[Found]:
-        return rank(k, allowed)
 
     def _nearest(self, query: Array, recall: float, k: int, allowed: Allowed) -> list[Found]:
         """The `k` nearest allowed rows, by exact score."""
         snapshot = self.version.loaded_snapshot or self.version.snapshot()
-        plan = plan_among(snapshot, query, recall, allowed)
+        plan = snapshot.plan_among(allowed, query, recall)
         shortlist = np.sort(snapshot.shortlist(query, k, plan, allowed))
         metric, ranked, step = snapshot.generation.config.metric, [], max(4096, 2 * k)
         for start in range(0, len(shortlist), step):  # many copies of a row make a long shortlist
@@ -207,13 +197,9 @@ class Searcher:
 
     def _by_words(self, question: str, known: Statistics | None) -> Ranker:
         """Ranks by BM25, with this collection's own statistics unless others are given."""
-        keys, (index, _) = words.question_keys(question), self.version.words()
-        scores = bm25.scores_of(
-            keys, index.parts, index.lengths, known or self.word_statistics(keys)
-        )
-        return lambda k, among: self._found(
-            *bm25.best(scores, among.bitmap, max(1, min(k, among.size)))
-        )
+        keys, (parts, _) = words.question_keys(question), self.version.words()
+        best = partial(bm25.best, keys, parts, known or self.word_statistics(keys))
+        return lambda k, among: self._found(*best(among.bitmap, max(1, min(k, among.size))))
 
     def _found(self, slots: Array, scores: Array) -> list[Found]:
         """Fetch the rows of a ranking."""
@@ -223,8 +209,13 @@ class Searcher:
         places = ascending.searchsorted(slots).tolist()
         return [Found(s, found[i], matrix[i]) for s, i in zip(scores.tolist(), places, strict=True)]
 
-    def _best_of_each_group(self, field: Field, rank: Ranker, k: int, left: Allowed) -> list[Found]:
-        """Each round leaves out the groups already found, so a huge one cannot crowd out others."""
+    def _top(self, rank: Ranker, field: Field | None, k: int, left: Allowed) -> list[Found]:
+        """The best `k` rows, or with a `field` the best row of each of the best `k` groups.
+
+        Each round leaves out the groups already found, so a huge one cannot crowd out others.
+        """
+        if field is None:
+            return rank(k, left)
         best: list[Found] = []
         while True:
             depth = 2 * (k - len(best)) + 8

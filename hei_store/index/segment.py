@@ -6,12 +6,13 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from hei_store.core import postings, snapshot
+from hei_store.core import postings
 from hei_store.core.learning.codes import Codes
 from hei_store.core.learning.generation import Generation
 from hei_store.core.postings import Postings
+from hei_store.core.snapshot import Hyperedges
+from hei_store.index import words
 from hei_store.index.filtering.columns import Columns
-from hei_store.index.words import Inverter
 from hei_store.model.checks import Array
 from hei_store.model.rows import Page
 from hei_store.storage import blobs, catalog
@@ -29,17 +30,17 @@ class Lists(NamedTuple):
 
     @classmethod
     def merged(cls, parts: Sequence[Lists]) -> Lists:
-        hyperedges, words, columns = zip(*parts, strict=True)
-        return cls(postings.merge(*hyperedges), postings.merge(*words), Columns.merged(columns))
+        *lists, columns = zip(*parts, strict=True)
+        return cls(postings.merge(*lists[0]), postings.merge(*lists[1]), Columns.merged(columns))
 
 
 def invert(pages: Iterable[tuple[Array, Page]], salt: bytes) -> tuple[Postings, Columns]:
     """The words and the filter columns of pages of rows, each of which comes with its slots."""
-    words, columns = Inverter(), []
+    lists, columns = [], []
     for slots, page in pages:
-        words.add(page.text, slots)
+        lists.append(words.invert(page.text, slots))
         columns.append(Columns.of(page, slots, salt))
-    return words.postings(), Columns.merged(columns)
+    return postings.merge(*lists), Columns.merged(columns)
 
 
 def write_codes(tx: Transaction, header: Header, start: int, codes: Codes) -> None:
@@ -94,8 +95,8 @@ class Segment:
                 raise self._place("columns").damaged("has lists that lie outside the index")
         return columns
 
-    def hyperedges(self, generation: Generation) -> snapshot.Segment:
-        return snapshot.Segment.of(generation, self.start, self.stop, self.postings("postings"))
+    def hyperedges(self, generation: Generation) -> Hyperedges:
+        return Hyperedges.of(generation, self.start, self.stop, self.postings("postings"))
 
     def postings(self, table: Literal["postings", "words"]) -> Postings:
         place, read = self._place(table), self._database.read
@@ -105,7 +106,11 @@ class Segment:
             read(blobs.read, place, "slots", np.uint32),
         )
         longest = np.diff(lists.offsets).max(initial=0) if table == "postings" else 0
-        if not lists.is_sound(self.stop) or longest > self.stop - self.start:
+        if (
+            not lists.is_sound(self.stop)
+            or longest > self.stop - self.start
+            or lists.slots[: lists.offsets[-1]].min(initial=self.start) < self.start
+        ):
             raise place.damaged("has lists that lie outside the index")
         return lists
 

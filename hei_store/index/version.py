@@ -7,17 +7,18 @@ from typing import Any
 
 import numpy as np
 
-from hei_store.core.arrays import bitmap_of, holds, pack, unpack
+from hei_store.core import postings
+from hei_store.core.bitmaps import bitmap_of, holds, pack, unpack
 from hei_store.core.learning.codes import Codes
 from hei_store.core.learning.generation import Generation
+from hei_store.core.searching.bm25 import Words
 from hei_store.core.snapshot import Allowed, Snapshot
-from hei_store.index import learned
+from hei_store.index import learned, words
 from hei_store.index.filtering.column import Column
 from hei_store.index.filtering.columns import heading_of, values_in
 from hei_store.index.filtering.overlays import NO_SLOTS, Overlay, Overlays
 from hei_store.index.segment import Segment
 from hei_store.index.slots import SlotMap
-from hei_store.index.words import Inverter, Words
 from hei_store.model.checks import Array
 from hei_store.model.errors import DamagedIndexError
 from hei_store.model.filters import Condition, Field, canonical
@@ -50,8 +51,10 @@ class Version:
         self.live = self._read_live(earlier)
         self.loaded_snapshot: Snapshot | None = None
         self._room: Codes | None = None  # the codes and space for more, shared with later versions
-        self._words: Words | None = earlier._words if earlier else None
-        self._live_words: int | None = None  # the length of all the live texts
+        # The keyword index, a bitmap of slots, and the number of words in those.
+        self._words: tuple[list[Words], Array, int] = (
+            earlier._words if earlier else ([], pack(NO_SLOTS), 0)
+        )
         self._fields: dict[Field, Overlays] = {}
         self.groups: dict[Field, Any] = {}  # what MaxSim has worked out for this version
         if earlier:
@@ -185,23 +188,24 @@ class Version:
 
     # Words
 
-    def words(self) -> tuple[Words, int]:
+    def words(self) -> tuple[list[Words], int]:
         """The keyword index, and the number of words in the live texts."""
         with self._lock:
-            if (index := self._words) is None:
-                index = Words()
-                for segment in self.segments:
-                    index = index.extended(segment.postings("words"), segment.stop)
-            if len(index.lengths) < self.size:
-                inverter = Inverter()
-                for slots, page in self.pages(["text"], len(index.lengths)):
-                    inverter.add(page.text, slots)
-                index = index.extended(inverter.postings(), self.size)
-            self._words = index
-            if self._live_words is None:
-                live = unpack(self.live.bitmap, self.size)
-                self._live_words = int((index.lengths * live).sum())
-            return index, self._live_words
+            parts, counted, total = self._words
+            if counted is not self.live.bitmap:
+                for segment in () if parts else self.segments:
+                    parts = words.extended(parts, segment.postings("words"), *segment.span[:2])
+                if (start := parts[-1].start + len(parts[-1].lengths) if parts else 0) < self.size:
+                    pages = self.pages(["text"], start)
+                    tail = postings.merge(
+                        *(words.invert(page.text, slots) for slots, page in pages)
+                    )
+                    parts = words.extended(parts, tail, start, self.size)
+                live, was = self.live.bitmap, np.zeros_like(self.live.bitmap)
+                was[: len(counted)] = counted
+                total += words.length_of(parts, live & ~was) - words.length_of(parts, was & ~live)
+                self._words = parts, live, total
+            return parts, total
 
     # Filter columns
 

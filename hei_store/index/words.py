@@ -10,17 +10,17 @@ import hashlib
 import re
 import threading
 import unicodedata
-from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import lru_cache
-from itertools import count
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import snowballstemmer
 
-from hei_store.core import postings
+from hei_store.core import postings, splitting
+from hei_store.core.bitmaps import members
 from hei_store.core.postings import Postings
+from hei_store.core.searching.bm25 import Words
 from hei_store.model.checks import Array
 
 # Thai, Lao, Myanmar, Khmer, kana, Han and Hangul put no space, or too few, between words.
@@ -40,7 +40,7 @@ _JOINT = re.compile("[-./:_\u2010-\u2013]")
 _BY_DIGIT = re.compile(rf"{_JOINT.pattern}(?:[0-9]|(?<=[0-9].)[a-z])")
 _COMPOUND = re.compile(rf"(?<![a-z0-9])[a-z0-9]+(?:{_JOINT.pattern}[a-z0-9]+)+")
 _CAPITALS = re.compile(r"\b[A-Z]{2,}\b|(?<=\w )A\b")
-_VOCABULARY = 2**17  # distinct words that are held as strings at once
+_AT_ONCE = 2**23  # characters; splitting them takes several times as many bytes
 _COMMON = frozenset(
     """a about after all also am an and any are as at be because been before being between both but
     by can could d did do does doing during each for from had has have having he her here hers him
@@ -51,24 +51,28 @@ _COMMON = frozenset(
 )
 
 
-def words_of(text: str) -> list[str]:
-    """Words without case or accents. Unspaced scripts give each character and each pair.
-
-    A code with a digit in it, such as XJ-44/B or 10.0.1.7, gives its parts and then all as one.
-    """
+def _spaced(text: str) -> bytes:
+    """The words of `words_of`, with at least one space between each two."""
     if text.isascii():
-        folded = text.lower()
-        words = folded.encode().translate(_ASCII).decode().split()  # bytes translate far faster
+        spaced = (folded := text.lower()).encode().translate(_ASCII)
     else:
         folded = unicodedata.normalize("NFKD", text.replace("™", " ")).casefold()
         folded, words = _IGNORED.sub("", folded).translate(_UNACCENTED), []
         for run, word in _WORD.findall(unicodedata.normalize("NFC", folded)):
             words += [*run, *map(str.__add__, run, run[1:], strict=False)] if run else [word]
+        spaced = " ".join(words).encode()
     if _BY_DIGIT.search(folded):  # most texts have no code, and this is the quicker search
-        words += [
-            _JOINT.sub("", code) for code in _COMPOUND.findall(folded) if _BY_DIGIT.search(code)
-        ]
-    return words
+        codes = filter(_BY_DIGIT.search, _COMPOUND.findall(folded))
+        spaced += _JOINT.sub("", " ".join(["", *codes])).encode()
+    return spaced
+
+
+def words_of(text: str) -> list[str]:
+    """Words without case or accents. Unspaced scripts give each character and each pair.
+
+    A code with a digit in it, such as XJ-44/B or 10.0.1.7, gives its parts and then all as one.
+    """
+    return _spaced(text).decode().split()
 
 
 class _Thread(threading.local):
@@ -89,7 +93,7 @@ def _key_of(word: str) -> bytes:
     return hashlib.blake2b(word.encode(), digest_size=8).digest()
 
 
-def keys_of(words: list[str]) -> Array:
+def keys_of(words: Iterable[str]) -> Array:
     """A 64-bit key for each word, the same for its English forms."""
     return np.frombuffer(bytearray().join(map(_key_of, words)), "<u8")
 
@@ -105,60 +109,38 @@ def question_keys(question: str) -> Array:
     return np.unique(keys_of([word for word in words if word not in common] or words))
 
 
-class Inverter:
-    """Posting lists for pages of texts, with a posting for each occurrence of a word."""
-
-    def __init__(self) -> None:
-        self._numbers = defaultdict[str, int](count().__next__)  # so each word is stemmed once
-        self._pages: list[tuple[Array, Array, list[int]]] = []
-        self._parts: list[Postings] = []
-
-    def add(self, texts: Sequence[str | None], slots: Array) -> None:
-        """The slots ascend, from page to page too."""
-        if len(slots) and slots[-1] - slots[0] >= postings.BATCH:
-            half = len(slots) // 2
-            self.add(texts[:half], slots[:half])
-            self.add(texts[half:], slots[half:])
-            return
-        words, lengths = list[str](), []
-        for text in texts:
-            words += (found := words_of(text) if text else [])
-            lengths.append(len(found))
-        if words:
-            numbers = np.fromiter(map(self._numbers.__getitem__, words), np.uint32, len(words))
-            self._pages.append((numbers, slots, lengths))
-        if len(self._numbers) > _VOCABULARY:
-            self._flush()
-
-    def _flush(self) -> None:
-        keys, ranks = np.unique(keys_of(list(self._numbers)), return_inverse=True)
-        ranks = ranks.astype(np.uint64)
-        by_rank = postings.merge(
-            *(
-                postings.invert(ranks[numbers], np.repeat(slots - slots[0], lengths), int(slots[0]))
-                for numbers, slots, lengths in self._pages
-            )
+def invert(texts: Sequence[str | None], slots: Array) -> Postings:
+    """Posting lists for the texts of ascending slots, with a posting for each use of a word."""
+    if len(texts) > 1 and (
+        slots[-1] - slots[0] >= postings.BATCH or sum(map(len, filter(None, texts))) > _AT_ONCE
+    ):
+        half = len(texts) // 2
+        return postings.merge(
+            invert(texts[:half], slots[:half]), invert(texts[half:], slots[half:])
         )
-        self._parts.append(by_rank._replace(keys=keys))
-        self._numbers, self._pages = defaultdict(count().__next__), []
+    if not any(spaced := [_spaced(text) if text else b"" for text in texts]):
+        return postings.NO_POSTINGS
+    distinct, numbers, starts = splitting.numbered(b" ".join([*spaced, b""]))
+    ends = np.fromiter(map(len, spaced), np.uint32, len(spaced)).cumsum() + np.arange(len(spaced))
+    rows = np.repeat(slots - slots[0], np.diff(starts.searchsorted(ends), prepend=0))
+    keys, ranks = np.unique(keys_of(map(bytes.decode, distinct)), return_inverse=True)
+    by_rank = postings.invert(ranks.astype(np.uint64)[numbers], rows, int(slots[0]))
+    return by_rank._replace(keys=keys)
 
-    def postings(self) -> Postings:
-        self._flush()
-        return postings.merge(*self._parts)
+
+def extended(parts: Sequence[Words], later: Postings, start: int, stop: int) -> list[Words]:
+    """Add the postings of the next slots. Parts of like size are merged, so there are few."""
+    slots = later.slots[: later.offsets[-1]] - np.uint32(start)
+    lengths = np.bincount(slots, minlength=stop - start).astype(np.uint32)
+    *kept, last = *parts, Words(later, start, lengths)
+    while kept and len(kept[-1].postings.slots) < 4 * len(last.postings.slots):
+        lists, start, lengths = kept.pop()
+        last = Words(postings.merge(lists, last.postings), start, np.append(lengths, last.lengths))
+    return [*kept, last]
 
 
-class Words(NamedTuple):
-    """The keyword index of the first `len(lengths)` slots."""
-
-    parts: tuple[Postings, ...] = ()
-    lengths: Array = np.zeros(0, np.uint32)
-
-    def extended(self, later: Postings, size: int) -> Words:
-        """Add the postings of the next slots, up to `size`."""
-        known, parts = len(self.lengths), [*self.parts, later]
-        added = np.bincount(
-            later.slots[: later.offsets[-1]] - np.uint32(known), minlength=size - known
-        )
-        while len(parts) > 1 and len(parts[-2].slots) < 4 * len(parts[-1].slots):
-            parts[-2:] = [postings.merge(*parts[-2:])]
-        return Words(tuple(parts), np.concatenate([self.lengths, added.astype(np.uint32)]))
+def length_of(parts: Sequence[Words], bitmap: Array) -> int:
+    """How many words the slots of a bitmap have."""
+    slots = members(bitmap)
+    shares = np.split(slots, slots.searchsorted([part.start for part in parts]))[1:]
+    return sum(int(p.lengths[own - p.start].sum()) for p, own in zip(parts, shares, strict=True))

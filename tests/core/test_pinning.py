@@ -10,7 +10,7 @@ def test_a_search_keeps_its_tables_when_a_racing_thread_caches_others(monkeypatc
     index, compiled = HEIIndex.build(np.eye(4)), search.search
 
     def raced(*arguments):
-        memory = weakref.ref(vars(index.snapshot).pop("_tables")._native)
+        memory = weakref.ref(vars(index.snapshot).pop("_arrays")._native)
         assert memory() is not None
         return compiled(*arguments)
 

@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 from hei_store import Collection
+from hei_store.core import splitting
 from hei_store.index import words
 from tests.retrieval.small import holding, rows_of
 
@@ -130,6 +131,31 @@ def test_a_rare_part_number_is_found_under_a_filter(vector):
     assert 1999 in rows_of(docs.search(vector, 2, text=question))
     assert 1999 in rows_of(docs.search(vector, 2, {"odd": 1}, text=question))
     assert 1999 not in rows_of(docs.search(vector, 100, {"odd": 0}, text=question))
+
+
+def test_scores_are_bm25_across_many_blocks_of_slots():
+    rng = np.random.default_rng(1)
+    texts = [
+        " ".join(f"w{w}" for w in rng.zipf(1.3, n) % 900) for n in rng.integers(8, size=20_000)
+    ]
+    with holding(texts=texts) as docs:
+        docs.search(text="w1")
+        docs.delete([str(row) for row in range(8000, 9000)])
+        live = {str(row): text for row, text in enumerate(texts) if not 8000 <= row < 9000}
+        for question in ("w1 w2 w700", "w899", "w450 w451"):
+            found = {hit.id: hit.score for hit in docs.search(text=question, k=20_000)}
+            assert found == pytest.approx(plain_bm25(live, question), rel=1e-4)
+            assert [hit.id for hit in docs.search(text=question, k=9)] == list(found)[:9]
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_numbering_words_agrees_with_splitting_them(seed):
+    rng = np.random.default_rng(seed)
+    text = bytes(rng.choice(list(b"ab \xc3"), rng.integers(10 ** (seed % 5))).tolist()) + b" "
+    distinct, numbers, starts = splitting.numbered(text)
+    assert distinct == list(dict.fromkeys(text.split()))
+    assert [distinct[number] for number in numbers] == text.split()
+    assert [text[start:].split(maxsplit=1)[0] for start in starts] == text.split()
 
 
 def test_the_stored_keys_never_change():

@@ -112,10 +112,10 @@ def test_a_failed_write_abandons_the_learning(path, monkeypatch):
     assert len(chunks) < 3000
 
 
-def test_a_vocabulary_too_large_to_hold_gives_the_same_words(tmp_path, monkeypatch):
+def test_text_too_long_to_split_at_once_gives_the_same_words(tmp_path, monkeypatch):
     with Collection(tmp_path / "whole.hei") as docs:
         fill(docs, 9000)
-    monkeypatch.setattr(words, "_VOCABULARY", 5000)
+    monkeypatch.setattr(words, "_AT_ONCE", 5000)
     with Collection(tmp_path / "parts.hei") as docs:
         fill(docs, 9000)
     assert stored_index(tmp_path / "parts.hei") == stored_index(tmp_path / "whole.hei")

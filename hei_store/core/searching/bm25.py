@@ -11,6 +11,15 @@ from hei_store.core.machine.jit import f32, has, kernel, u64
 from hei_store.core.postings import Postings
 
 K1, B = 1.2, 0.75
+_BLOCK = 8192  # slots whose scores are summed together, in the first-level cache
+
+
+class Words(NamedTuple):
+    """The keyword index of a range of slots."""
+
+    postings: Postings
+    start: int
+    lengths: Array  # uint32: how many words each slot has, from `start` on
 
 
 class Statistics(NamedTuple):
@@ -32,56 +41,63 @@ def _count_rows(slots: Array, starts: Array, stops: Array, live: Array, counts: 
 
 
 @kernel
-def _add_scores(
-    slots: Array,
+def _offer_matches(
+    words: Words,
     spans: tuple[Array, Array],
     weights: Array,
-    lengths: Array,
-    mean_length: float,
-    scores: Array,
+    per_word: float,
+    allowed: Array,
+    room: tuple[Array, Array],
+    best: tuple[Array, Array],
 ) -> None:
-    (starts, stops), per_word = spans, f32(K1 * B / mean_length)
-    for word in range(len(starts)):
-        occurrences = f32(0)
-        for at in range(u64(starts[word]), u64(stops[word])):
-            slot, occurrences = slots[at], occurrences + f32(1)
-            if at + u64(1) == stops[word] or slots[at + u64(1)] != slot:
-                saturation = f32(K1 * (1 - B)) + per_word * f32(lengths[slot])
-                scores[slot] += weights[word] * occurrences / (occurrences + saturation)
-                occurrences = f32(0)
+    """Offer each allowed slot in the lists to the heap `best`, a block of slots at a time.
+
+    Only the postings are visited, so the time does not depend on the number of rows.
+    """
+    (cursors, stops), (sums, touched), slots = spans, room, words.postings.slots
+    while True:
+        first, count = u64(heap.EMPTY), u64(0)
+        for word in range(len(cursors)):
+            if cursors[word] < stops[word]:
+                first = min(first, u64(slots[cursors[word]]))
+        if first == u64(heap.EMPTY):
+            return
+        for word in range(len(cursors)):
+            at, stop, occurrences = u64(cursors[word]), u64(stops[word]), f32(0)
+            while at < stop and u64(slots[at]) - first < u64(_BLOCK):
+                slot, place = slots[at], u64(slots[at]) - first
+                at, occurrences = at + u64(1), occurrences + f32(1)
+                if at == stop or slots[at] != slot:
+                    length = f32(words.lengths[u64(slot) - u64(words.start)])
+                    saturation = f32(K1 * (1 - B)) + f32(per_word) * length
+                    touched[count], count = place, count + u64(sums[place] == 0)
+                    sums[place] += weights[word] * occurrences / (occurrences + saturation)
+                    occurrences = f32(0)
+            cursors[word] = at
+        for place in touched[:count]:
+            if sums[place] >= best[0][0] and has(allowed, first + place):
+                heap.offer(best[0], best[1], sums[place], first + place)
+            sums[place] = 0
 
 
-def holders(keys: Array, parts: Sequence[Postings], live: Array) -> Array:
+def holders(keys: Array, parts: Sequence[Words], live: Array) -> Array:
     """How many of the slots in the `live` bitmap have each of the words in `keys`."""
     counts = np.zeros(len(keys), np.uint64)
-    for part in parts:
-        _count_rows(part.slots, *part.spans(keys), live, counts)
+    for postings, _, _ in parts:
+        _count_rows(postings.slots, *postings.spans(keys), live, counts)
     return counts
 
 
-def scores_of(keys: Array, parts: Sequence[Postings], lengths: Array, known: Statistics) -> Array:
-    """Every slot's score for the words in `keys`, with Lucene's never-negative weights."""
-    weights = ((K1 + 1) * np.log((known.rows + 1) / (known.holders + 0.5))).astype(np.float32)
-    mean_length = max(known.words, 1) / max(known.rows, 1)
-    scores = np.zeros(len(lengths), np.float32)
+def best(
+    keys: Array, parts: Sequence[Words], known: Statistics, allowed: Array, k: int
+) -> tuple[Array, Array]:
+    """Up to `k` allowed slots that have any of the words, and their scores, best first."""
+    rarity = np.maximum((known.rows + 1) / (known.holders + 0.5), 1 + 1e-12)
+    weights = ((K1 + 1) * np.log(rarity)).astype(np.float32)  # Lucene's, which are always positive
+    per_word = K1 * B * max(known.rows, 1) / max(known.words, 1)
+    room = np.zeros(_BLOCK, np.float32), np.empty(_BLOCK + 1, np.uint32)
+    top = scores, slots = np.full(k, -np.inf, np.float32), np.full(k, heap.EMPTY)
     for part in parts:
-        _add_scores(part.slots, part.spans(keys), weights, lengths, mean_length, scores)
-    return scores
-
-
-@kernel
-def _best(values: Array, allowed: Array, scores: Array, slots: Array) -> None:
-    heap.clear(scores, slots)
-    bar = f32(0)
-    for slot in range(len(values)):
-        if values[slot] > bar and has(allowed, slot):
-            heap.offer(scores, slots, values[slot], slot)
-            bar = max(bar, scores[0])
-    heap.sort(scores, slots)
-
-
-def best(values: Array, allowed: Array, k: int) -> tuple[Array, Array]:
-    """Up to `k` allowed slots with a positive score, and those scores, best first."""
-    scores, slots = np.empty(k, np.float32), np.empty(k, np.int64)
-    _best(values, allowed, scores, slots)
-    return slots[slots != heap.EMPTY], scores[slots != heap.EMPTY]
+        _offer_matches(part, part.postings.spans(keys), weights, per_word, allowed, room, top)
+    order = np.lexsort((slots, -scores))[: np.count_nonzero(slots != heap.EMPTY)]
+    return slots[order], scores[order]

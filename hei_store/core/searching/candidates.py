@@ -11,14 +11,14 @@ from hei_store.core.postings import NO_POSTINGS, PADDING
 from hei_store.core.searching.narrowing import CHUNK, Funnel
 
 
-class Lists(NamedTuple):
+class PairLists(NamedTuple):
     """A segment's posting lists, by pair key."""
 
     directory: Array  # uint32 (pairs + 1,), or empty if the segment is
     slots: Array
 
 
-NO_LISTS = Lists(np.zeros(0, np.uint32), NO_POSTINGS.slots)
+NO_LISTS = PairLists(np.zeros(0, np.uint32), NO_POSTINGS.slots)
 
 
 @step
@@ -55,7 +55,7 @@ def list_unseen(funnel: Funnel, first: int, size: int) -> tuple[int, int]:
 
 
 @step
-def count_postings(keys: Array, segments: tuple[Lists, Lists]) -> int:
+def count_postings(keys: Array, segments: tuple[PairLists, PairLists]) -> int:
     """How many postings these keys have. Their lists start loading meanwhile."""
     postings = 0
     for directory, slots in segments:
@@ -72,7 +72,7 @@ def count_postings(keys: Array, segments: tuple[Lists, Lists]) -> int:
 
 @step
 def copy_lists(
-    keys: Array, segments: tuple[Lists, Lists], out: Array, most: int
+    keys: Array, segments: tuple[PairLists, PairLists], out: Array, most: int
 ) -> tuple[int, int]:
     """Copy posting lists until `most` slots are held. Return the slots and the keys used."""
     count = 0

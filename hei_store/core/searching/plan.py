@@ -3,20 +3,30 @@
 Each rule gives a floor, as a sum of cosines, and a search goes down to the lowest. The calibrated
 one serves queries like those of the calibration. The other two read the search's own hits and
 witnesses, and so also hold for queries, and for rows, that the calibration never saw.
+The glossary in docs/architecture.md defines the terms.
 """
 
+from collections.abc import Callable
+from math import ceil
 from typing import NamedTuple
 
 import numpy as np
 
+from hei_store.core.arrays import Array
 from hei_store.core.machine.jit import step
 from hei_store.core.machine.pinning import kind_of
 
 KS = 10, 30, 100  # a smaller k is searched as the first, and its nearer rows are easier to find
 ByK = tuple[float, float, float]  # a setting at each of `KS`
 
-# A filter may hide this many of the nearest rows unnoticed, and so gets their depth and some more.
+# A filter can hide about `_HIDDEN` of the nearest rows before `filter_needs_scan` notices. So a
+# filtered search probes as deep as if `k` were larger by that many, and by a margin more.
 _HIDDEN, _FILTER_MARGIN = 8, 0.02
+
+# Under a filter, a search scans unless enough rows pass for probing to pay.
+_SCAN_BELOW = 25_000  # passing rows, which take about as long to scan as to probe for
+_LEAST_SHARE = 0.03  # of the rows; with fewer, probes find almost only rows that do not pass
+_EXPECTED = 12  # passing rows among the nearest; chance gives under a third once in 400 times
 
 # Across models, corpora, values of k and kinds of query, the floor that reaches a given recall
 # rises with two cosines: the query's closeness to its k-th neighbour, and its fit. So calibration
@@ -40,6 +50,17 @@ class Plan(NamedTuple):
 NEVER: ByK = np.inf, np.inf, np.inf
 EXACT = Plan(NEVER, 0, 0.0, 0.0, 0.0, 0.0, np.inf, np.inf)
 PLAN = kind_of(EXACT)
+
+
+def filter_needs_scan(passing: int, live: int, nearest_pass: Callable[[int], Array]) -> bool:
+    """Whether probes could miss the hits. `nearest_pass(n)` marks which of the `n` nearest pass.
+
+    Probing deeper is enough while a filter only thins the rows. If it hides the query's own
+    neighbourhood, the hits share few hyperedges with the query, and only a scan finds them.
+    """
+    if passing < _SCAN_BELOW or (share := passing / live) < _LEAST_SHARE:
+        return True
+    return bool(3 * nearest_pass(ceil(_EXPECTED / share)).mean() < share)
 
 
 @step

@@ -16,7 +16,7 @@ from hei_store.core.machine.simd import prefetch, prefetch_row
 from hei_store.core.searching import narrowing, probes, witnesses
 from hei_store.core.searching.candidates import (
     NO_LISTS,
-    Lists,
+    PairLists,
     copy_lists,
     count_postings,
     list_unseen,
@@ -52,14 +52,14 @@ _TOLERANCE = 0.005  # how far off either way the last floor may be, which saves 
 _HEAD_START = 0.015  # of the first floor; a second round costs less than probing too deep
 
 
-class Tables(NamedTuple):
+class Arrays(NamedTuple):
     """Everything that a search reads."""
 
     frame: Frame
     codes: Codes
     atoms: Atoms
     picks: int  # how many of each row's features are these atoms
-    segments: tuple[Lists, Lists]
+    segments: tuple[PairLists, PairLists]
     sealed: int  # the slots from here on are the tail, which has no postings and is scanned
     live: int
     vectors: Array  # float32 (slots, dimension), or empty if the caller does stage 2
@@ -72,10 +72,10 @@ class Scratch(NamedTuple):
     between: Array  # `turns.BETWEEN`, which all threads share
 
 
-class _Run(NamedTuple):
+class _Search(NamedTuple):
     """One search in progress."""
 
-    tables: Tables
+    arrays: Arrays
     plan: Plan
     query: Query
     space: ProbeSpace
@@ -93,68 +93,68 @@ def scratch(width: int, atoms: int, slots: int, k: int) -> Scratch:
 NO_VECTORS = np.zeros((0, 0), np.float32)
 SCRATCH = kind_of(scratch(64, 0, 0, 0))
 _NO_CODES = codes.allocate(0, 64, 0, False)
-TABLES = kind_of(Tables(codes.NO_FRAME, _NO_CODES, NO_ATOMS, 0, (NO_LISTS,) * 2, 0, 0, NO_VECTORS))
+ARRAYS = kind_of(Arrays(codes.NO_FRAME, _NO_CODES, NO_ATOMS, 0, (NO_LISTS,) * 2, 0, 0, NO_VECTORS))
 
 
 @step
-def _budget_is_spent(run: _Run) -> bool:
+def _budget_is_spent(run: _Search) -> bool:
     has_k = run.funnel.heap_scores[0] > -np.inf
     return has_k and 0 < run.plan.budget <= run.funnel.tally[CANDIDATES]
 
 
 @passage
-def _walk(run: _Run, keys: Array) -> None:
+def _walk(run: _Search, keys: Array) -> None:
     """Take the posting lists of these keys as candidates."""
     budget, tally = run.plan.budget, run.funnel.tally
     while len(keys) and not _budget_is_spent(run):
         most = min(CHUNK, max(budget - tally[CANDIDATES], run.k)) if budget else CHUNK
-        postings, used = copy_lists(keys, run.tables.segments, run.funnel.slots[1], most)
+        postings, used = copy_lists(keys, run.arrays.segments, run.funnel.slots[1], most)
         count = take_unseen(run.funnel, postings)
-        narrowing.narrow(run.query, run.tables.codes, run.funnel, count, run.k, run.slack)
+        narrowing.narrow(run.query, run.arrays.codes, run.funnel, count, run.k, run.slack)
         tally[PROBES] += used
         keys = keys[used:]
 
 
 @passage
-def _take_strays(run: _Run, doubtful: bool) -> None:
+def _take_strays(run: _Search, doubtful: bool) -> None:
     """Take the lists of strays that this search needs as candidates."""
-    keys, by_dot = run.space.keys[:1], run.tables.frame.metric == vectors.DOT
+    keys, by_dot = run.space.keys[:1], run.arrays.frame.metric == vectors.DOT
     for key in range(strays.UNLIKE if doubtful else strays.OVERLONG, strays.OVERLONG + by_dot):
         keys[0] = key
-        postings, _ = copy_lists(keys, run.tables.segments, run.funnel.slots[1], i64(CHUNK))
+        postings, _ = copy_lists(keys, run.arrays.segments, run.funnel.slots[1], i64(CHUNK))
         if key == strays.OVERLONG or postings >= strays.FEWEST:
             count = take_unseen(run.funnel, postings)
-            narrowing.narrow(run.query, run.tables.codes, run.funnel, count, run.k, run.slack)
+            narrowing.narrow(run.query, run.arrays.codes, run.funnel, count, run.k, run.slack)
             run.funnel.tally[PROBES] += 1
 
 
 @step
-def _promise_of(run: _Run, slot: int) -> int:
+def _promise_of(run: _Search, slot: int) -> int:
     """A row's best promise, in levels above none."""
-    features = run.tables.codes.features[u64(slot), : run.tables.picks]
-    return max(probes.best_promise(run.tables.atoms, run.space, features) - NO_PROMISE, 0)
+    features = run.arrays.codes.features[u64(slot), : run.arrays.picks]
+    return max(probes.best_promise(run.arrays.atoms, run.space, features) - NO_PROMISE, 0)
 
 
 @step
-def _mean_promise(run: _Run) -> float:
+def _mean_promise(run: _Search) -> float:
     """That of the hits. Their vectors start loading too, as most of them will reach stage 2."""
     hits, total = run.funnel.heap_slots[: run.k], 0
     for slot in hits:
-        prefetch(run.tables.codes.features, slot, 0)
+        prefetch(run.arrays.codes.features, slot, 0)
     for slot in hits[: vectors.ROWS_AHEAD]:
-        prefetch_row(run.tables.vectors, slot)
+        prefetch_row(run.arrays.vectors, slot)
     for slot in hits:
         total += _promise_of(run, slot)
     return total / run.k
 
 
 @step
-def _witnessed_floor(run: _Run, per_cosine: float, closeness: float, reached: float) -> float:
+def _witnessed_floor(run: _Search, per_cosine: float, closeness: float, reached: float) -> float:
     """The lowest floor that any witness calls for."""
-    codes, query, floor = run.tables.codes, run.query, np.inf
+    codes, query, floor = run.arrays.codes, run.query, np.inf
     bar, last = run.funnel.heap_scores[0], run.funnel.heap_slots[0]
     least = bar - greatest_shortfall(reached, closeness) * query.norm * codes.terms[last, NORM]
-    count = witnesses.call(query, codes, run.funnel, run.tables.sealed, run.plan.caution, least)
+    count = witnesses.call(query, codes, run.funnel, run.arrays.sealed, run.plan.caution, least)
     for slot in run.funnel.slots[1, :count]:
         terms = codes.terms[u64(slot)]
         gap = bar - code_product(query, codes, slot) - terms[BIAS]
@@ -165,28 +165,28 @@ def _witnessed_floor(run: _Run, per_cosine: float, closeness: float, reached: fl
 
 
 @passage
-def _probe(run: _Run, scan_cost: int) -> bool:
+def _probe(run: _Search, scan_cost: int) -> bool:
     """Lower the floor in rounds until the plan is met. Return False if it takes a scan."""
-    tables, plan, space = run.tables, run.plan, run.space
-    per_cosine, fit = probes.activate(tables.atoms, run.query, space)
+    arrays, plan, space = run.arrays, run.plan, run.space
+    per_cosine, fit = probes.activate(arrays.atoms, run.query, space)
     easy = expected_promise(plan.easy * fit, fit) - run.depth + _HEAD_START
     wanted = 2 * fit if plan.budget else easy
     floor, spent = i64(NO_FLOOR), 0.0
-    directories = tables.segments[0].directory, tables.segments[1].directory
-    per_posting = _POSTING_COST + _NEW_SHARE * scan_cost / len(tables.codes.terms)
+    directories = arrays.segments[0].directory, arrays.segments[1].directory
+    per_posting = _POSTING_COST + _NEW_SHARE * scan_cost / len(arrays.codes.terms)
     while floor > NO_PROMISE + 1:
         ceiling = floor
         floor = NO_PROMISE + int(max(min(wanted * per_cosine, floor - NO_PROMISE - 1.0), 1.0))
-        pairs = probes.pairs_between(tables.atoms, space, floor, ceiling, directories)
+        pairs = probes.pairs_between(arrays.atoms, space, floor, ceiling, directories)
         if pairs < 0:
             break
         keys, reached = space.keys[:pairs], (floor - NO_PROMISE) / per_cosine
-        cost = _PROBE_COST * pairs + per_posting * count_postings(keys, tables.segments)
+        cost = _PROBE_COST * pairs + per_posting * count_postings(keys, arrays.segments)
         spent += cost
         if not plan.budget and (cost > scan_cost or spent > 2 * scan_cost):
             break
         if ceiling == NO_FLOOR:  # here, as the other lists are still loading
-            pairs = probes.add_own_pair(tables.atoms, run.query, space, pairs, floor)
+            pairs = probes.add_own_pair(arrays.atoms, run.query, space, pairs, floor)
         _walk(run, space.keys[:pairs])
         if plan.budget:
             if _budget_is_spent(run):
@@ -194,7 +194,7 @@ def _probe(run: _Run, scan_cost: int) -> bool:
             far = 4 * run.funnel.tally[CANDIDATES] < plan.budget
             wanted = reached - (_STRIDE / 2 if far else _STRIDE / 8)
             continue
-        closeness = narrowing.needed_closeness(run.query, tables.codes, run.funnel, run.k)
+        closeness = narrowing.needed_closeness(run.query, arrays.codes, run.funnel, run.k)
         wanted = expected_promise(closeness, fit) - run.depth
         enough = reached - _TOLERANCE
         if closeness > -1 and wanted > reached - _STRIDE:
@@ -212,7 +212,7 @@ def _probe(run: _Run, scan_cost: int) -> bool:
 
 @kernel
 def search(
-    pinned_tables: int,
+    pinned_arrays: int,
     pinned_scratch: int,
     pinned_plan: int,
     vector: Array,
@@ -223,38 +223,38 @@ def search(
 ) -> int:
     """Leave in the funnel a shortlist that holds the top `k`, and return its length.
 
-    If the tables have vectors, the funnel's heap then lists that top `k`, with exact scores.
+    If the arrays have vectors, the funnel's heap then lists that top `k`, with exact scores.
     `allowed` is a bitmap of `matching` slots, at least `k`. The slots in `extra` are candidates
     whichever pairs are probed.
     """
-    tables, plan = unpin(pinned_tables, TABLES), unpin(pinned_plan, PLAN)
+    arrays, plan = unpin(pinned_arrays, ARRAYS), unpin(pinned_plan, PLAN)
     query_space, space, funnel, between = unpin(pinned_scratch, SCRATCH)
-    if not vectors.is_sound(vector, tables.frame.metric):
+    if not vectors.is_sound(vector, arrays.frame.metric):
         return UNSOUND
     lingering = turns.enter(between, pinned_scratch)
-    query, size = prepare(tables.frame, vector, query_space), len(tables.codes.terms)
+    query, size = prepare(arrays.frame, vector, query_space), len(arrays.codes.terms)
     asked, k = k, min(max(k, KS[0]), matching)
     narrowing.begin(funnel, allowed, k)
     scan_cost, first = matching * len(query_space.planes), 0
     exact = plan.scan_slack == np.inf or matching < max(_EXACT_BELOW, 8 * k)
     path, slack = (EXACT_SCAN, np.inf) if exact else (SKETCH_SCAN, plan.scan_slack)
-    depth, probe_slack = settings_for(plan, k, matching / tables.live)
-    run = _Run(tables, plan, query, space, funnel, k, depth, probe_slack)
+    depth, probe_slack = settings_for(plan, k, matching / arrays.live)
+    run = _Search(arrays, plan, query, space, funnel, k, depth, probe_slack)
     worth_probing = plan.budget or (depth < np.inf and scan_cost > 2 * _START_COST)
     if worth_probing and _probe(run, scan_cost):
-        path, slack, first = HYPEREDGES, probe_slack, tables.sealed
+        path, slack, first = HYPEREDGES, probe_slack, arrays.sealed
         for p in range(len(extra)):
             funnel.slots[1, p] = extra[p]
-        narrowing.narrow(query, tables.codes, funnel, take_unseen(funnel, len(extra)), k, slack)
+        narrowing.narrow(query, arrays.codes, funnel, take_unseen(funnel, len(extra)), k, slack)
     while first < size:
         count, first = list_unseen(funnel, first, size)
-        narrowing.narrow(query, tables.codes, funnel, count, k, slack)
+        narrowing.narrow(query, arrays.codes, funnel, count, k, slack)
     funnel.tally[PATH] = path
     listed = narrowing.finish(funnel, k, asked)
-    if len(tables.vectors):
+    if len(arrays.vectors):
         best, scores = funnel.heap_slots[:asked], funnel.heap_scores[:asked]
         vectors.rank_slots(
-            tables.vectors, funnel.slots[2, :listed], vector, tables.frame.metric, best, scores
+            arrays.vectors, funnel.slots[2, :listed], vector, arrays.frame.metric, best, scores
         )
     turns.leave(between, pinned_scratch, lingering)
     return listed

@@ -11,7 +11,8 @@ from typing import Any
 import numpy as np
 
 from hei_store.core import postings
-from hei_store.core.arrays import bitmap_of, holds, runs
+from hei_store.core.arrays import runs
+from hei_store.core.bitmaps import bitmap_of, holds
 from hei_store.core.postings import NO_POSTINGS, Postings
 from hei_store.index.filtering.keys import Kind, item_kind_of, keys_of, kind_of, nearest_float
 from hei_store.model.checks import Array
@@ -110,8 +111,9 @@ class Column:
                 at = lists.keys.searchsorted(keys)
                 yield _gathered(lists, at[lists.keys.take(at, mode="clip") == keys])
                 continue
+            known: Any = lists.keys[:] if len(lists.keys) <= _KEYS_PER_PROBE else lists.keys
             for key in keys:
-                if (i := bisect_left(lists.keys, key)) < len(lists.keys) and lists.keys[i] == key:
+                if (i := bisect_left(known, key)) < len(known) and known[i] == key:
                     yield _between(lists, i, i + 1)
 
     def _in_range(

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from hei_store.core.arrays import bitmap_of
+from hei_store.core.bitmaps import bitmap_of
 from hei_store.index.filtering.column import Column, Reveal
 from hei_store.index.filtering.keys import Kind
 from hei_store.model.checks import Array
@@ -14,10 +14,8 @@ from hei_store.model.filters import Condition
 
 NO_SLOTS = np.zeros(0, np.int64)
 _SCALARS = {Kind.NUMBER, Kind.INSTANT, Kind.TEXT, Kind.LONG_NUMBER, Kind.DURATION, Kind.ITEM}
-_SMALL, _RATIO = (
-    128,
-    8,
-)  # an overlay joins the one before if that has so few rows, or not so many more
+# An overlay is merged into the one before it, unless that is both large and many times larger.
+_SMALL, _RATIO = 128, 8
 
 
 class Overlay(NamedTuple):
