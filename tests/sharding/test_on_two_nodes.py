@@ -38,6 +38,7 @@ from hei_store.analysis import evaluate
 from hei_store.model.entries import Entry
 from hei_store.sharding import calls
 from hei_store.sharding.layout import Folder, home_of
+from tests.formats import released
 from tests.langchain.parts import CLONES, chunks, index_texts, window
 from tests.synthetic import exact_top, recall_of, topical
 
@@ -408,6 +409,29 @@ def test_default_recall_holds_and_resharding_survives_interruption(nodes):
     store = ShardedCollection("~/store", "large", shards=2)
     assert store.count() == len(vectors) and not nodes.files("store/large/*of-1*")
     store.stop()
+
+
+def test_shards_that_the_first_release_wrote_open_whole_and_go_on(nodes):
+    stored = Path(released.__file__).with_name("format-1-sharded") / "docs"
+    for disk, pattern in [("a", "*shard-0*"), ("a", "*.ready"), ("b", "*shard-1*")]:
+        (folder := nodes.root / disk / "old" / "docs").mkdir(parents=True, exist_ok=True)
+        shutil.copy(*stored.glob(pattern), folder)
+    expected = {str(n): released.sharded_record(n) for n in range(released.SHARDED_ROWS)}
+    docs = ShardedCollection("~/old", "docs")
+    assert (docs.shards, docs.count()) == (2, len(expected) + 6)
+    assert docs.get(list(expected)) == list(expected.values())
+    for record in (expected["3"], expected["77"], expected["699"]):
+        assert docs.search(record.vector, 1)[0].id == record.id
+        assert docs.search(text=f"part{record.id}")[0].id == record.id
+        assert [hit.id for hit in docs.search(np.ones(8), filter=record.metadata)] == [record.id]
+
+    result = released.index_with_langchain(docs, {"birds": released.TOPICS["birds"]})
+    assert (result["num_added"], result["num_skipped"], result["num_deleted"]) == (0, 2, 4)
+    docs.put(expected.values())
+    docs.update_metadata(["100", "200"], [{"n": -1}] * 2)
+    assert (docs.count(), docs.count({"n": -1})) == (len(expected) + 2, 2)
+    assert docs.check().problems == ()
+    docs.stop()
 
 
 def test_the_manual_runs(nodes, tmp_path, monkeypatch):
