@@ -66,19 +66,10 @@ def packed(work: Callable[..., Any], *arguments: Any) -> bytes:
         ) from error
 
 
-def opened(call: bytes) -> tuple[Callable[..., Any], tuple[Any, ...]]:
+def run_packed(call: bytes, subject: object) -> Any:
+    """Make a `packed` call, as a method of `subject`."""
     try:
         work, arguments = pickle.loads(call)
     except ImportError as error:
         raise InputError(f"A shard cannot load the filter: {error}. Use a dict filter.") from error
-    return work, arguments
-
-
-def run_packed(call: bytes, subject: object) -> bytes:
-    """The result travels as bytes too, since Ray would deliver its arrays read-only."""
-    work, arguments = opened(call)
-    return pickle.dumps(work(subject, *arguments))
-
-
-def unpacked(replies: Sequence[bytes]) -> list[Any]:
-    return [pickle.loads(reply) for reply in replies]
+    return work(subject, *arguments)

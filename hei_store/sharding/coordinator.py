@@ -3,13 +3,13 @@
 It keeps nothing that the files do not, so Ray may restart it anywhere. Reads go past it.
 """
 
-import secrets
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
 from hei_store.model.changes import Update, Write
 from hei_store.model.config import HEIConfig
+from hei_store.model.entries import KEPT, Wanted
 from hei_store.model.errors import InputError, MismatchError, NotFoundError, StorageError
 from hei_store.model.info import Terms
 from hei_store.sharding import calls
@@ -24,22 +24,20 @@ class Coordinator:
     def __init__(self, name: str) -> None:
         self._folder = name.removesuffix(SUFFIX)
         self._found: Shards | None = None  # None until the shards are found and settled
-        self._term = ""
         self._existed = self._stopped = False
 
     def run(self, call: bytes) -> Any:
         """Call one of the methods below. After a failure, recover and call it once more."""
         if self._stopped:
             raise StorageError(f"{self._folder} was stopped. Open it again.")
-        work, arguments = calls.opened(call)
         if self._found is not None:
             with suppress(StorageError):
-                return self._attempt(work, arguments)
-        return self._attempt(work, arguments)
+                return self._attempt(call)
+        return self._attempt(call)
 
-    def _attempt[T](self, work: Callable[..., T], arguments: tuple[Any, ...]) -> T:
+    def _attempt(self, call: bytes) -> Any:
         try:
-            return work(self, *arguments)
+            return calls.run_packed(call, self)
         except BaseException as error:
             if not isinstance(error, InputError | NotFoundError):
                 self._found = None
@@ -58,26 +56,32 @@ class Coordinator:
                     f"No live node has a collection in {self._folder}. To create one, pass shards=."
                 )
             self._existed = True
-            shards = Shards.on(folder.holders(layout), self._folder, layout)
-            self._begin(shards)
-            self._finish_moves(shards)
+            shards = Shards(folder.holders(layout), self._folder, layout)
+            shards.begin()
             self._tidy(folder, layout, shards.nodes)
-            shards.settle(self._term)
-            self._found = shards
+            return self._settled(shards)
         return self._found
 
-    def _begin(self, shards: Shards) -> None:
-        """Hold back reads. Until the shards are settled again, any next call recovers first."""
-        self._found, self._term = None, secrets.token_hex(8)
-        shards.begin(self._term)
+    def _hold_back_reads(self, shards: Shards) -> None:
+        """Until `_settled` succeeds, whatever call comes next finds the shards again first."""
+        self._found = None
+        shards.begin()
+
+    def _settled(self, shards: Shards) -> Shards:
+        """Leave one copy of each moving row, the new one if it was written. Then allow reads."""
+        leaving = shards.on_all(ShardFile.leaving)
+        if moving := set().union(*leaving):
+            held = shards.on_each(ShardFile.holding, [list(moving - set(own)) for own in leaving])
+            shards.on_all(ShardFile.release, set().union(*held))
+        shards.settle()
+        self._found = shards
+        return shards
 
     def _tidy(self, folder: Folder, layout: Layout, holders: list[str]) -> None:
+        """Put this layout's marker on every node, and remove other layouts' actors and files."""
         folder.mark(layout, [*holders, *folder.workers])
         stop_shards(self._folder, but=layout.files)
         folder.sweep(layout)
-
-    def _all[T](self, shards: Shards, work: Callable[..., T], *arguments: Any) -> list[T]:
-        return shards.write(self._term, work, [arguments] * len(shards))
 
     def open(self, count: int | None, config: HEIConfig | None) -> tuple[Shards, HEIConfig, Terms]:
         """Given a `count` and a `config`, create the collection if there is none."""
@@ -92,15 +96,12 @@ class Coordinator:
             new = self._created(folder, blank.successor(count), config)
             folder.mark(new.layout, new.nodes)
             shards = self.shards()
-        if count not in (None, len(shards)):
+        if count not in (None, shards.layout.shards):
             raise MismatchError(
-                f"{self._folder} has {len(shards)} shards, not {count}."
+                f"{self._folder} has {shards.layout.shards} shards, not {count}."
                 f" Leave shards out, or open it and call reshard({count})."
             )
-        return shards, *self._described(shards)
-
-    def _described(self, shards: Shards) -> tuple[HEIConfig, Terms]:
-        return self._all(shards, ShardFile.info)[0].config, self._all(shards, ShardFile.terms)[0]
+        return shards, shards.on_all(ShardFile.info)[0].config, shards.on_first(ShardFile.terms)
 
     def read(self, call: bytes, first_only: bool) -> tuple[Shards, list[Any]]:
         """For a client whose own read failed. No write can disturb this one."""
@@ -110,11 +111,10 @@ class Coordinator:
     # Writing
 
     def on_all[T](self, work: Callable[..., T], *arguments: Any) -> list[T]:
-        return self._all(self.shards(), work, *arguments)
+        return self.shards().on_all(work, *arguments)
 
     def on_first[T](self, work: Callable[..., T], *arguments: Any) -> T:
-        shards = self.shards()
-        return shards.write(self._term, work, [arguments])[0]
+        return self.shards().on_first(work, *arguments)
 
     def settle(self, dimension: int, model: str | None) -> Terms:
         """The first shard decides between rival first writers. Empty shards are bound too."""
@@ -125,30 +125,18 @@ class Coordinator:
     def write(self, change: Write) -> None:
         """A row that changes shards is noted as leaving, written, and only then deleted."""
         shards = self.shards()
-        shares = _shares(change, len(shards))
-        ids = set(change.batch.ids)
-        foreign = [(list(ids.difference(share.batch.ids)),) for share in shares]
-        moving = any(shards.write(self._term, ShardFile.note_leaving, foreign))
+        shares, ids = _shares(change, shards.layout.shards), set(change.batch.ids)
+        foreign = [list(ids.difference(share.batch.ids)) for share in shares]
+        if moving := any(shards.on_each(ShardFile.note_leaving, foreign)):
+            self._hold_back_reads(shards)
+        shards.on_each(ShardFile.store, shares)
         if moving:
-            self._begin(shards)
-        shards.write(self._term, ShardFile.store, zip(shares))
-        if moving:
-            self._finish_moves(shards)
-            shards.settle(self._term)
-            self._found = shards
-
-    def _finish_moves(self, shards: Shards) -> None:
-        """Leave one copy of each moving row: the new one if it was written, or else the old."""
-        leaving = self._all(shards, ShardFile.leaving)
-        if moving := {key for keys in leaving for key in keys}:
-            elsewhere = [(list(moving.difference(keys)),) for keys in leaving]
-            held = shards.write(self._term, ShardFile.holding, elsewhere)
-            self._all(shards, ShardFile.release, {key for keys in held for key in keys})
+            self._settled(shards)
 
     def update(self, change: Update) -> None:
         held = self.on_all(ShardFile.try_update, change)
         change.check_all_among(set().union(*held))
-        self.shards().write(self._term, ShardFile.update, zip(map(change.among, held)))
+        self.shards().on_each(ShardFile.update, map(change.among, held))
 
     def clear(self) -> None:
         """Bookkeeping goes first, as it must not list records that a failure has left deleted."""
@@ -159,32 +147,31 @@ class Coordinator:
 
     def _created(self, folder: Folder, layout: Layout, config: HEIConfig) -> Shards:
         nodes = [folder.workers[index % len(folder.workers)] for index in range(layout.shards)]
-        shards = Shards.on(nodes, self._folder, layout)
-        shards.begin(self._term, config)
+        shards = Shards(nodes, self._folder, layout)
+        shards.begin(config)
         return shards
 
     def reshard(self, count: int) -> None:
-        old = self.shards()
-        if count == len(old):
+        old, config, terms = self.open(None, None)
+        if count == old.layout.shards:
             return
         self._found = None  # so that whatever happens, the next call sweeps up
-        folder, (config, terms) = Folder(self._folder), self._described(old)
+        folder = Folder(self._folder)
         new = self._created(folder, old.layout.successor(count), config)
-        self._all(new, ShardFile.settle, terms.dimension, terms.model)
-        starts = [(0,)] * len(old)
-        while True:
-            pages = old.write(self._term, ShardFile.page, starts)
-            if not any(batch for batch, _, _ in pages):
-                break
-            for batch, matrix, _ in pages:
-                new.write(self._term, ShardFile.store, zip(_shares(Write(batch, matrix), count)))
-            starts = [(start,) for _, _, start in pages]
-        (belongings,) = old.write(self._term, ShardFile.belongings, [()])
-        others = [(belongings._replace(entries={}),)] * (count - 1)
-        new.write(self._term, ShardFile.inherit, [(belongings,), *others])
+        new.on_all(ShardFile.settle, terms.dimension, terms.model)
+        pages = old.on_all(ShardFile.page, 0)
+        while any(page.batch for page, _ in pages):
+            for page, _ in pages:
+                new.on_each(ShardFile.store, _shares(page, count))
+            pages = old.on_each(ShardFile.page, [following for _, following in pages])
+        for namespace in set(old.on_first(ShardFile.namespaces)) - {KEPT}:
+            entries = old.on_first(ShardFile.entries, namespace, Wanted())
+            new.on_first(ShardFile.change_entries, namespace, entries, [])
+        if (queries := old.on_first(ShardFile.calibration_queries)) is not None:
+            new.on_all(ShardFile.calibrate, queries)
         new.maintain(ShardFile.tend)
-        self._begin(old)
-        # Beside the old shards first: then no one can find all of those and not the marker.
+        self._hold_back_reads(old)
+        # The marker goes on the old shards' nodes, so no one can find all of those without it.
         folder.mark(new.layout, old.nodes)
         self.shards()
 
@@ -193,16 +180,16 @@ class Coordinator:
         if target.names:
             raise InputError(f"{path} already holds shards. Back up to a new path.")
         try:
-            self._all(shards, ShardFile.back_up_into, path)
+            shards.on_all(ShardFile.back_up_into, path)
             target.mark(shards.layout, shards.nodes)
         except StorageError:
             Folder(path).sweep(Layout.first())
             raise
 
     def drop(self) -> None:
-        """The marker of no shards stays, so that files on a node that is down remain dropped."""
+        """A marker for zero shards stays, so that files on a node that is down remain dropped."""
         old, folder = self.shards(), Folder(self._folder)
-        self._begin(old)
+        self._hold_back_reads(old)
         nothing = old.layout.successor(0)
         folder.mark(nothing, old.nodes)
         self._tidy(folder, nothing, [])

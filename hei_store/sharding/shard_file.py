@@ -1,10 +1,8 @@
 """One shard: an ordinary file's backend, with the extra steps that the coordinator joins up."""
 
-import threading
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
+from contextvars import ContextVar
 from pathlib import Path
-from typing import NamedTuple
 
 from hei_store.core.searching.bm25 import Statistics
 from hei_store.file.backend import FileBackend
@@ -12,8 +10,7 @@ from hei_store.index.searcher import Searcher
 from hei_store.model.batches import Batch
 from hei_store.model.changes import Deletion, Update, Write
 from hei_store.model.checks import Array
-from hei_store.model.config import HEIConfig
-from hei_store.model.entries import KEPT, Entry, Wanted
+from hei_store.model.entries import Entry, Wanted
 from hei_store.model.info import Terms
 from hei_store.model.request import Request
 from hei_store.model.rows import matrix_of
@@ -22,32 +19,14 @@ from hei_store.storage import catalog, rows
 
 _LEAVING = "sharding/leaving"  # ids that a write in progress is putting on another shard
 _PAGE = 8192
-
-
-class Belongings(NamedTuple):
-    """What a collection holds besides its records."""
-
-    entries: dict[str, list[Entry]]
-    queries: Array | None
+# Set while a thread holds up the shard's other writes. It then leaves indexing to a later `tend`.
+DEFERRING = ContextVar("deferring", default=False)
 
 
 class ShardFile(FileBackend):
-    def __init__(self, path: str, config: HEIConfig | None) -> None:
-        super().__init__(path, Path(path).parent.name, config, read_only=False)
-        self._deferring: int | None = None  # a thread
-
-    @contextmanager
-    def deferring(self) -> Iterator[None]:
-        """Leave this thread's indexing to `tend`, so that no other write has to wait for it."""
-        self._deferring = threading.get_ident()
-        try:
-            yield
-        finally:
-            self._deferring = None
-
     @property
     def _indexes_now(self) -> bool:
-        return self._deferring != threading.get_ident()
+        return not DEFERRING.get()
 
     # Searching
 
@@ -97,25 +76,12 @@ class ShardFile(FileBackend):
 
     # Copying
 
-    def page(self, start: int) -> tuple[Batch, Array, int]:
+    def page(self, start: int) -> tuple[Write, int]:
         """Some rows as they are stored, from this number on, and the number to go on from."""
         found = self._shelf.read(rows.following, start, _PAGE)
         matrix = matrix_of([row.vector for row in found], self.terms().dimension)
-        return (
-            Batch.of([row[1:-1] for row in found]),
-            matrix,
-            found[-1].number + 1 if found else start,
-        )
-
-    def belongings(self) -> Belongings:
-        entries = {name: self.entries(name, Wanted()) for name in self.namespaces() if name != KEPT}
-        return Belongings(entries, self.calibration_queries())
-
-    def inherit(self, belongings: Belongings) -> None:
-        for namespace, entries in belongings.entries.items():
-            self.change_entries(namespace, entries, [])
-        if belongings.queries is not None:
-            self.calibrate(belongings.queries)
+        batch = Batch.of([row[1:-1] for row in found])
+        return Write(batch, matrix), found[-1].number + 1 if found else start
 
     def back_up_into(self, folder: str) -> None:
         assert self.path is not None

@@ -1,13 +1,16 @@
 """The actor that owns a shard's file, and calls to all of a collection's shards at once.
 
-Shards work under a *term*, a token that the coordinator gives them all. A write must name the
-term, so one that was left in flight by a failure cannot land later. A read counts only if every
-shard spent all of it in the same settled term, so it never sees a row in the middle of a move.
+Shards work under a *term*, a random token that the coordinator gives them all. A write must name
+the current term, so one that a failure left in flight cannot land later. A term starts *unsettled*,
+while rows may be moving between shards. A read counts only if every shard spent all of it in the
+same settled term, so it never sees a row twice or not at all.
 """
 
+import pickle
+import secrets
 import threading
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import ray
@@ -15,9 +18,8 @@ import ray
 from hei_store.model.config import HEIConfig
 from hei_store.model.errors import NotFoundError, StorageError
 from hei_store.sharding import calls
-from hei_store.sharding.calls import Actor
 from hei_store.sharding.layout import Layout
-from hei_store.sharding.shard_file import ShardFile
+from hei_store.sharding.shard_file import DEFERRING, ShardFile
 
 _THREADS = 8  # few, as each keeps its own scratch memory for searching
 
@@ -46,7 +48,7 @@ class _Shard:
                 except StorageError, NotFoundError:  # the file may have been restored
                     self._file.close()
             try:
-                self._file = ShardFile(self._path, config)
+                self._file = ShardFile(self._path, Path(self._path).parent.name, config, False)
             except NotFoundError as error:
                 raise StorageError(f"A shard is missing. {error} Restore the file.") from error
 
@@ -56,22 +58,21 @@ class _Shard:
             self._state = _State(term, settled=True)
 
     def write(self, term: str, call: bytes) -> bytes:
-        with self._writing:
-            self._check(self._state.term == term and self._file is not None)
-            assert self._file is not None
-            with self._file.deferring():
-                return calls.run_packed(call, self._file)
+        with self._writing, DEFERRING.set(True):
+            self._check(self._state.term == term)
+            return self.run(call)
 
     def read(self, call: bytes) -> tuple[str | None, bytes]:
         state = self._state
         self._check(state.settled)
-        reply = calls.run_packed(call, self._file)
+        reply = self.run(call)
         self._check(self._state is state)
         return state.term, reply
 
-    def maintain(self, call: bytes) -> bytes:
+    def run(self, call: bytes) -> bytes:
+        """The result is pickled here, since Ray would deliver its arrays read-only."""
         self._check(self._file is not None)
-        return calls.run_packed(call, self._file)
+        return pickle.dumps(calls.run_packed(call, self._file))
 
     def close(self) -> None:
         with self._writing:
@@ -84,53 +85,55 @@ class _Shard:
             raise StorageError(f"{self._path} was restarted or is recovering. Try again.")
 
 
-@dataclass(frozen=True)
 class Shards:
-    folder: str
-    layout: Layout
-    nodes: list[str]
-    actors: list[Actor]
+    """One layout's actors. Any that is not running starts on its node, and never leaves it."""
 
-    @classmethod
-    def on(cls, nodes: list[str], folder: str, layout: Layout) -> Shards:
-        """Find the actors, or start them on these nodes, which they then never leave."""
-        actors = [
+    def __init__(self, nodes: list[str], folder: str, layout: Layout) -> None:
+        self.nodes, self.layout, self._folder, self._term = nodes, layout, folder, ""
+        self._actors = [
             calls.named(_Shard, f"{folder}/{file}", max_concurrency=_THREADS, **calls.on_node(node))
             for file, node in zip(layout.files, nodes, strict=True)
         ]
-        return cls(folder, layout, nodes, actors)
 
-    def __len__(self) -> int:
-        return len(self.actors)
+    def begin(self, config: HEIConfig | None = None) -> None:
+        """Start a term, once restarts and earlier writes are over. A `config` creates the files."""
+        self._term = secrets.token_hex(8)
+        patient = (actor.begin.options(max_task_retries=calls.RETRIES) for actor in self._actors)
+        self._results(begin.remote(self._term, config) for begin in patient)
 
-    def begin(self, term: str, config: HEIConfig | None = None) -> None:
-        """Wait for restarts and for earlier writes. With a `config`, create the files."""
-        patient = (actor.begin.options(max_task_retries=calls.RETRIES) for actor in self.actors)
-        self._results(begin.remote(term, config) for begin in patient)
+    def settle(self) -> None:
+        self._results(actor.settle.remote(self._term) for actor in self._actors)
 
-    def settle(self, term: str) -> None:
-        self._results(actor.settle.remote(term) for actor in self.actors)
+    def on_each[T](self, work: Callable[..., T], each: Iterable[Any]) -> list[T]:
+        """Call a method of `ShardFile` in this term, with one of these arguments for each shard."""
+        return self._write([calls.packed(work, argument) for argument in each])
 
-    def write[T](self, term: str, work: Callable[..., T], each: Iterable[Sequence[Any]]) -> list[T]:
-        """Call a method of `ShardFile` on as many shards as there are lists of arguments."""
-        packed = [calls.packed(work, *arguments) for arguments in each]
-        pairs = zip(self.actors, packed, strict=False)
-        return calls.unpacked(self._results(a.write.remote(term, call) for a, call in pairs))
+    def on_all[T](self, work: Callable[..., T], *arguments: Any) -> list[T]:
+        return self._write([calls.packed(work, *arguments)] * len(self._actors))
 
-    def read(self, call: bytes, first_only: bool = False) -> list[Any]:
-        actors = self.actors[:1] if first_only else self.actors
+    def on_first[T](self, work: Callable[..., T], *arguments: Any) -> T:
+        answers: list[T] = self._write([calls.packed(work, *arguments)])
+        return answers[0]
+
+    def _write(self, packed: list[bytes]) -> list[Any]:
+        pairs = zip(self._actors, packed, strict=False)
+        replies = self._results(actor.write.remote(self._term, call) for actor, call in pairs)
+        return list(map(pickle.loads, replies))
+
+    def read(self, call: bytes, first_only: bool) -> list[Any]:
+        actors = self._actors[:1] if first_only else self._actors
         replies = self._results(actor.read.remote(call) for actor in actors)
         if len({term for term, _ in replies}) > 1:
-            raise StorageError(f"Rows of {self.folder} moved during a read. Try again.")
-        return calls.unpacked([reply for _, reply in replies])
+            raise StorageError(f"Rows of {self._folder} moved during a read. Try again.")
+        return [pickle.loads(reply) for _, reply in replies]
 
     def maintain[T](self, work: Callable[..., T], *arguments: Any) -> list[T]:
         """For work that changes no record, and so needs no term."""
         call = calls.packed(work, *arguments)
-        return calls.unpacked(self._results(actor.maintain.remote(call) for actor in self.actors))
+        return list(map(pickle.loads, self._results(a.run.remote(call) for a in self._actors)))
 
     def _results(self, replies: Iterable[Any]) -> list[Any]:
-        return calls.results(list(replies), f"Shard {{index}} of {self.folder}")
+        return calls.results(list(replies), f"Shard {{index}} of {self._folder}")
 
 
 def stop_shards(folder: str, but: Sequence[str] = ()) -> None:

@@ -10,7 +10,8 @@ from numpy.typing import DTypeLike
 
 from hei_store.core.arrays import Array, aligned
 from hei_store.model.errors import DamagedIndexError
-from hei_store.storage.database import Database, is_corruption
+from hei_store.storage.database import Database
+from hei_store.storage.disk import is_corruption
 
 Table = Literal["generations", "codes", "postings", "words", "columns", "calibrations", "queries"]
 _PIECE = 2**20  # bytes; small, so that loading needs little memory beyond the arrays themselves

@@ -47,8 +47,12 @@ def take_note(sql: sqlite3.Connection, key: Note) -> bool:
     return sql.execute(f"DELETE FROM {_NOTE}", (key,)).rowcount > 0
 
 
-def present_as_today(sql: sqlite3.Connection, version: int, label: str) -> None:
-    """Make a read-only connection see today's tables. Temporary views hide the file's own."""
+def present_as_today(sql: sqlite3.Connection, label: str) -> int:
+    """Hide an older format's tables behind temporary views, and return the format.
+
+    This ends the connection's transaction.
+    """
+    version = version_of(sql, label)
     if version < today() and version not in migrations.VIEWS:
         raise StorageError(f"{label} has an older format. Open it once for writing.")
     views = migrations.VIEWS.get(version, {})
@@ -58,6 +62,7 @@ def present_as_today(sql: sqlite3.Connection, version: int, label: str) -> None:
         + "".join(f"CREATE TEMP VIEW {name} AS {query};" for name, query in views.items())
         + "PRAGMA query_only = 1"
     )
+    return version
 
 
 def upgrade(sql: sqlite3.Connection, label: str) -> None:
