@@ -34,11 +34,12 @@ class HEIIndex:
         Raises `InputError` for a bad row, or a configuration whose hyperedges would not fit.
         """
         config = config or HEIConfig()
-        given = as_matrix(vectors, config.metric)
-        rows, dimension = given.shape
-        config.check_fits(dimension, rows)
+        given = as_floats(vectors, "Vectors")
+        if given.ndim == 2:  # before reading every value
+            config.check_fits(given.shape[1], len(given))
+        given = as_matrix(given, config.metric)
         matrix = aligned(given.shape, np.float32)
-        in_chunks(rows, 16_384, lambda part: np.copyto(matrix[part], given[part]))
+        in_chunks(len(given), 16_384, lambda part: np.copyto(matrix[part], given[part]))
         return cls(replace(Snapshot.learn(config, matrix), vectors=matrix))
 
     def __len__(self) -> int:

@@ -42,7 +42,7 @@ def from_file(database: Database, start: Header, numbers: Array, queries: Array 
     found, size = numbers.copy(), 0
 
     def vectors(wanted: Array) -> Array:
-        page = database.read(rows.page_of, ["vector"], wanted.tolist())
+        page = database.read(lambda tx: rows.page_of(tx, ["vector"], wanted.tolist()))
         return matrix_of(page.vector, start.dimension)
 
     def encoded_pages() -> Iterator[tuple[Array, Page]]:

@@ -46,7 +46,8 @@ class StoreFile:
 
     def stamp(self) -> tuple[int, int] | None:
         """The file's size and time."""
-        return self.path and ((status := self.path.stat()).st_size, status.st_mtime_ns)
+        status = self.path.stat() if self.path else None
+        return (status.st_size, status.st_mtime_ns) if status else None
 
     def frozen(self) -> tuple[int, int] | None:
         """The stamp of a file that we may not write to, and that no one else has open."""
