@@ -53,7 +53,7 @@ class Backend(Protocol):
         """Whether many searches like this one would finish sooner on a thread pool."""
 
     def write(self, change: Write, seen: Terms | None) -> bool:
-        """Return False, and write nothing, if the model was checked against outdated terms."""
+        """`seen` are the terms that the model was checked against. If outdated, return False."""
 
     def update(self, change: Update) -> None: ...
     def delete(self, change: Deletion) -> int: ...

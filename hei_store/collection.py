@@ -276,7 +276,7 @@ class Collection:
             model = self._contract.model_to_record(matrix.shape[1], batch.texts) if batch else None
             if self._backend.write(Write(batch, matrix, sources, owner, model), seen):
                 break
-        self._contract.made_rows |= seen is not None
+        self._contract.made_rows |= seen is not None  # so it need not be tried on its own rows
 
     def update_metadata(
         self, ids: Iterable[str], metadatas: Iterable[Mapping[str, Any]], *, merge: bool = True

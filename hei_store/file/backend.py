@@ -16,7 +16,7 @@ from hei_store.model.checks import Array
 from hei_store.model.config import HEIConfig
 from hei_store.model.entries import Entry, Wanted
 from hei_store.model.errors import DamagedIndexError, InputError, NotFoundError, StorageError
-from hei_store.model.filters import And, Attribute, Condition, Filter
+from hei_store.model.filters import And, Attribute, Condition, Filter, conditions_in
 from hei_store.model.info import CollectionInfo, Report, Terms
 from hei_store.model.records import Hit, Record
 from hei_store.model.request import Request
@@ -166,11 +166,11 @@ class FileBackend:
                 return None
             if count:
                 admit(header)
-                header = catalog.settle(tx, header, dimension, change.model)
+                header = catalog.record_terms(tx, header, dimension, change.model)
             doomed = rows.numbers_where(tx, header, "source", change.replacing, change.owner)
             return writing.change(tx, header, doomed, (change.batch, change.matrix))
 
-        if self._indexes_now and (empty := self._upkeep.empty_before(count)):
+        if self._indexes_now and (empty := self._upkeep.header_if_first_load(count)):
             admit(empty)  # so that a refusal need not wait for the learning
             header, built = building.while_writing(self._shelf, empty, change, commit)
         else:
@@ -187,23 +187,19 @@ class FileBackend:
         self._tend(self._shelf.write(commit))
 
     def delete(self, change: Deletion) -> int:
-        def matching(searcher: Searcher, tree: Filter) -> list[int]:
-            numbers: list[int] = searcher.version.slot_map.rows(searcher.matching(tree)).tolist()
-            return numbers
-
         def commit(tx: Transaction, header: Header) -> tuple[Header, int]:
-            chosen = []
-            if change.ids is not None:
-                chosen.append(rows.numbers_where(tx, header, "id", change.ids))
-            if change.sources is not None:
-                chosen.append(rows.numbers_where(tx, header, "source", change.sources))
+            doomed = None
+            for column, values in (("id", change.ids), ("source", change.sources)):
+                if values is not None:
+                    found = set(rows.numbers_where(tx, header, column, values))  # type: ignore[arg-type]
+                    doomed = found if doomed is None else doomed & found
             if change.filter is not None:
-                chosen.append(self._searchers.read(matching, change.filter))
-            doomed = set(chosen[0]).intersection(*chosen[1:])
-            return writing.change(tx, header, doomed), len(doomed)
+                doomed = self._searchers.read(Searcher.rows_passing, change.filter, doomed)
+            return writing.change(tx, header, doomed or ()), len(doomed or ())
 
-        if change.filter is not None:  # load what the filter needs before the write lock is taken
-            self.count(change.filter)
+        # Load the filter columns before taking the write lock. A function runs only under it.
+        for condition in conditions_in(change.filter) if change.filter else ():
+            self.count(condition)
         header, deleted = self._mending(lambda: self._shelf.write(commit))
         self._tend(header)
         return deleted

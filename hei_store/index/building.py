@@ -75,9 +75,9 @@ def while_writing(
     change: Write,
     commit: Callable[[Transaction, Header], Header | None],
 ) -> tuple[Header | None, Built | None]:
-    """Call `commit`, which appends the rows or declines to, while other threads index them alone.
+    """Call `commit` while other threads index the same batch. The index is None if a rival wrote.
 
-    Inverting needs the GIL, as inserting does, so it waits for the commit, which does not.
+    Inverting and inserting both need the GIL, so inverting starts only once the rows are inserted.
     """
     batch, count = change.batch, len(change.batch)
 

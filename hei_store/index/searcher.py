@@ -9,7 +9,7 @@ from typing import Any, Concatenate
 import numpy as np
 
 from hei_store.core import vectors
-from hei_store.core.bitmaps import holds, members
+from hei_store.core.bitmaps import bitmap_of, holds, members
 from hei_store.core.searching import bm25
 from hei_store.core.searching.bm25 import Statistics
 from hei_store.core.snapshot import Allowed, Explanation
@@ -138,6 +138,13 @@ class Searcher:
     def matching(self, tree: Filter) -> Array:
         """The slots that pass a filter, in ascending order."""
         return members(self.allowed(tree).bitmap)
+
+    def rows_passing(self, tree: Filter, among: set[int] | None) -> set[int]:
+        """The numbers of the rows that pass a filter, which sees only those `among` if given."""
+        slot_map, asked = self.version.slot_map, self.version.live.bitmap
+        if among is not None:
+            asked = bitmap_of(slot_map.slots(np.fromiter(among, np.int64)), self.version.size)
+        return set(slot_map.rows(members(passing(self.version, tree, asked))).tolist())
 
     def stamps_of(self, slots: Array) -> dict[str, int]:
         return self.version.database.read(

@@ -54,9 +54,9 @@ class Upkeep:
 
     def is_overdue(self, header: Header) -> bool:
         """Whether a writer must have stopped before it could index what it wrote."""
-        return max(header.slots - header.sealed, header.learned * header.amended) > 4 * TAIL
+        return max(header.slots - header.sealed, header.amended if header.learned else 0) > 4 * TAIL
 
-    def empty_before(self, count: int) -> Header | None:
+    def header_if_first_load(self, count: int) -> Header | None:
         """The header, if the collection is empty and so many rows will make a generation due."""
         if count >= FIRST_GENERATION and not (header := self._shelf.header()).slots:
             return header
@@ -102,7 +102,7 @@ class Upkeep:
     def _publish(
         self, start: Header, store: Callable[[Transaction, Header], Header | None]
     ) -> bool:
-        """Call `store` in a write transaction, unless the generation has changed meanwhile."""
+        """If the generation is still `start`'s, call `store` in a transaction, and return True."""
 
         def attempt(tx: Transaction, header: Header) -> bool:
             if header.generation == start.generation and (changed := store(tx, header)):
@@ -169,7 +169,7 @@ class Upkeep:
                 version.snapshot(),
                 version.segments[0].stop if version.segments else 0,
             )
-            # This bound evens out the costs of rewriting the second segment and the first.
+            # Each seal rewrites the second segment. Past this size, merging both is cheaper.
             start = 0 if version.size - first > isqrt(2 * version.size * TAIL) else first
             parts, revisions = [], [version.header.sequence]
             for old, hyperedges in zip(version.segments, snapshot.segments, strict=True):

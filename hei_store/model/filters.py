@@ -135,7 +135,7 @@ def field_of(key: str | Field) -> Field:
     if isinstance(key, Attribute):
         return key
     if isinstance(key, tuple) and key and all(isinstance(part, str) for part in key):
-        return key
+        return tuple(map(plain, key))
     if not isinstance(key, str):
         raise InputError(f"A metadata key must be a string, not {key!r}.")
     return Attribute(key) if key in ("$id", "$source") else tuple(key.split("."))
@@ -241,6 +241,13 @@ def _parse(spec: Any, depth: int) -> Filter:
     if callable(spec):
         return Predicate(spec)
     raise InputError(f"A filter must be a dict or a function, not {spec!r}.")
+
+
+def conditions_in(tree: Filter) -> list[Condition]:
+    if isinstance(tree, And | Or | Not):
+        children = (tree.child,) if isinstance(tree, Not) else tree.children
+        return [condition for child in children for condition in conditions_in(child)]
+    return [tree] if isinstance(tree, Condition) else []
 
 
 def _is_empty(tree: Filter) -> bool:

@@ -41,7 +41,7 @@ class ShardFile(FileBackend):
 
     def settle(self, dimension: int | None, model: str | None) -> Terms:
         """Record the dimension and the model, where there is none yet. Return what now holds."""
-        return self._shelf.write(catalog.settle, dimension, model).terms
+        return self._shelf.write(catalog.record_terms, dimension, model).terms
 
     def store(self, change: Write) -> None:
         if change.batch or change.replacing:

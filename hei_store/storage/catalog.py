@@ -111,7 +111,9 @@ def advance(tx: Transaction, header: Header) -> Header:
     return header
 
 
-def settle(tx: Transaction, header: Header, dimension: int | None, model: str | None) -> Header:
+def record_terms(
+    tx: Transaction, header: Header, dimension: int | None, model: str | None
+) -> Header:
     """Record the dimension and the model, where there is none yet."""
     if header.dimension is None:
         header = advance(tx, header._replace(dimension=dimension))

@@ -106,7 +106,8 @@ class Database:
         version = self.read(schema.version_of, self.label)
         if not version and not create:
             raise NotFoundError(f"{self.label} is empty; it holds no store yet.")
-        self._may_hold_deleted_text = version > 0  # the first write finds out
+        # Format 1 left deleted text in free pages. Our first write looks, and erases any.
+        self._may_hold_deleted_text = version > 0
         if not self.read_only:
             self._using(self._start_log)
         if version < schema.today():
@@ -234,7 +235,7 @@ class Database:
         if self.read_only:
             raise StorageError(f"{self.label} is open read-only.")
         if self.current:
-            raise InputError("A filter cannot write to the store that is calling it.")
+            raise InputError("A filter cannot write to its store, nor can `at_one_commit`.")
 
     def _using[T](self, work: Callable[..., T], *arguments: Any, reading: bool = False) -> T:
         with forks.this_thread.lock, self.turn:

@@ -22,7 +22,7 @@ class StoreFile:
         self.label = "The in-memory store" if in_memory else os.fspath(path or ".")
         self.may_blank = False  # set once it is known to be a store, and writable
         try:
-            self.as_opened = self.path and self._find(self.path, create)
+            self.as_opened = self._find(self.path, create) if self.path else None
             self.second_name = self.path and aliases.second_name(self.path)
         except (sqlite3.Error, OSError) as error:
             raise self.error_for(error) from error

@@ -18,8 +18,8 @@ from hei_store.storage import catalog, checksums, order
 from hei_store.storage.catalog import Header
 from hei_store.storage.database import Transaction
 
-_MANY = 64  # rows: inserted by one statement, and enough to outgrow a connection's usual cache
-_SHORT = 2**14  # characters; a statement keeps a copy of its last values until it is used again
+_MANY = 64  # rows that one statement inserts, and that outgrow a connection's usual cache
+_SHORT = 2**14  # characters; longer rows go one at a time, as a statement keeps its last values
 _PLACES = "SELECT row, id, source, position, owner FROM records WHERE collection = ? AND id IN ({})"
 _OWNED = "SELECT owner, source FROM records WHERE row IN ({}) AND owner IS NOT NULL"
 
@@ -58,7 +58,7 @@ def amend(tx: Transaction, header: Header, updates: list[tuple[Row, str]]) -> He
     tx.executemany("INSERT OR REPLACE INTO amendments VALUES (?, ?, ?)", amendments)
     counted = header._replace(
         changes=header.changes + count,
-        calibrated_at=header.calibrated_at + count,  # no vector changed, so nothing to calibrate
+        calibrated_at=header.calibrated_at + count,  # so that no calibration becomes due
         amended=header.amended + count,
     )
     return catalog.advance(tx, counted)
@@ -121,7 +121,8 @@ def _put(tx: Transaction, header: Header, batch: Batch, vectors: Array) -> int:
     replaced = _remove(tx, header, [row[0] for row in old])
     if owners.count(None) < count:
         _count_chunks(tx, header, zip(owners, sources, strict=True), 1)
-    given = tuple([column.count(None) < count for column in columns])  # None is slow to bind
+    # Columns that hold only None are left out, as it is slow to bind.
+    given = tuple([column.count(None) < count for column in columns])
     numbers = range(header.next_row, header.next_row + count)
     sums = checksums.of_new_rows(zip(*columns, strict=True), vectors)
     values = zip(numbers, repeat(header.id), sums, vectors, *compress(columns, given))

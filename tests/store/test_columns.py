@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from datetime import UTC, date, datetime, time, timedelta, timezone
 from decimal import Decimal
+from enum import StrEnum
 from unittest.mock import patch
 
 import numpy as np
@@ -15,7 +16,7 @@ from hei_store.index import upkeep
 from hei_store.index.filtering import columns
 from hei_store.model.filters import COMPARISONS, MISSING, canonical, scale_of, value_at
 from hei_store.storage import blobs, rows
-from tests.store.stress import SMALL, ids_of, vectors_for
+from tests.store.stress import SMALL, fill, ids_of, vectors_for
 
 EAST = timezone(timedelta(hours=9))
 ORDERED = [
@@ -199,3 +200,10 @@ def test_an_owners_sources_are_counted_through_replacing_and_deleting(docs):
         assert docs.sources("x") == {name: owned.count(name) for name in owned if name}
     docs.clear()
     assert docs.sources("x") == {}
+
+
+@pytest.mark.parametrize("key", [np.str_("n"), StrEnum("Key", ["n"]).n])
+def test_a_key_of_a_subclass_of_str_finds_the_stored_column(docs, key):
+    fill(docs, 300)
+    assert docs.count({(key,): 5}) == docs.count({"n": 5}) == 1
+    assert docs.delete(filter={(key,): {"$ne": 5}}) == 299

@@ -248,3 +248,15 @@ def test_a_set_is_refused_where_order_pairs_values_with_vectors():
     with pytest.raises(InputError, match="texts must be a list in the order"):
         docs.upsert(["a", "b"], vectors, texts={"one", "two"})
     assert docs.count() == 0
+
+
+def test_a_delete_asks_a_filter_function_once_about_each_record_that_it_could_delete(docs):
+    docs.upsert(list("abcd"), np.eye(4), list("xyxx"), sources=list("ssst"))
+    asked = []
+
+    def is_repeat(record):
+        asked.append(record.text)
+        return asked.count(record.text) > 1
+
+    assert docs.delete(filter=is_repeat, sources=["s"]) == 1
+    assert (asked, ids_of(docs.records())) == (list("xyx"), list("abd"))

@@ -23,7 +23,7 @@ MOST_FIELDS = 64  # of metadata, the commonest first
 LONGEST_LIST = 64  # items; a field with a longer list, or with nested ones, gets no column
 HEADINGS: tuple[Heading, ...] = "source", "owner", "metadata", "text"  # what they are built from
 _ATTRIBUTES = Attribute.SOURCE, Attribute.OWNER, Attribute.TEXT
-_NO_COLUMN, _EMPTY = -1, Column({}, 0)
+_NO_COLUMN = -1
 
 
 def heading_of(field: Field) -> Heading:
@@ -66,7 +66,7 @@ class Columns(NamedTuple):
         return self._named(_name_of(field, salt))
 
     def _named(self, name: int) -> Column | None:
-        return self.by_name.get(name, _EMPTY if self.complete else None)
+        return self.by_name.get(name, Column({}, 0) if self.complete else None)
 
     @classmethod
     def of(cls, page: Page, slots: Array, salt: bytes) -> Columns:
@@ -85,7 +85,7 @@ class Columns(NamedTuple):
     def merged(cls, parts: Sequence[Columns]) -> Columns:
         sizes = Counter[int]()
         for name, column in chain.from_iterable(part.by_name.items() for part in parts):
-            sizes[name] += sum(len(of.slots) for of in (column or _EMPTY).lists.values())
+            sizes[name] += sum(len(of.slots) for of in column.lists.values()) if column else 0
         by_name: dict[int, Column | None] = {}
         for name, _ in sizes.most_common(MOST_FIELDS + len(_ATTRIBUTES)):
             columns = [column for part in parts if (column := part._named(name))]

@@ -57,7 +57,8 @@ class Overlays(NamedTuple):
         passing = np.zeros(len(live), np.uint64)
         for column, usable in self._current(live):
             if condition.test not in ("in", "any", "exists"):  # the others may read records
-                if column.revealed_at > self.sequence:  # which may have lost some of our values
+                # A later version's cache leaves out rows that are still live in ours.
+                if column.revealed_at > self.sequence:
                     column = Column(column.lists, column.size)
                 column.revealed_at = self.sequence
             found = column.passing(condition, salt, usable, reveal)
