@@ -32,6 +32,7 @@ _CENTRES = np.random.default_rng(0).standard_normal((TOPICS, DIMENSION), np.floa
 # Each gives the filter of the query with some number, for a collection of so many rows.
 FILTERS: dict[str, Callable[[int, int], dict[str, Any]]] = {
     "a number range, 10%": lambda n, rows: {"stamp": {"$gte": n, "$lt": n + rows // 10}},
+    "a lower bound, 90%": lambda n, rows: {"stamp": {"$gte": n + rows // 10}},
     "a string of 10 values": lambda n, rows: {"team": f"team {n % 10}"},
     "`$source`": lambda n, rows: {"$source": _source(n * 7919 % rows)},
     "`source`": lambda n, rows: {"source": _source(n * 7919 % rows)},

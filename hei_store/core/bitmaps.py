@@ -1,5 +1,7 @@
 """Sets of slots, one bit each: bit `s % 64` of word `s // 64` stands for slot `s`."""
 
+from collections.abc import Iterable
+
 import numpy as np
 
 from hei_store.core.arrays import Array, round_up
@@ -25,8 +27,13 @@ def _set(bitmap: Array, slots: Array) -> None:
 
 
 def bitmap_of(slots: Array, size: int) -> Array:
+    return bitmap_of_all([slots], size)
+
+
+def bitmap_of_all(parts: Iterable[Array], size: int) -> Array:
     bitmap = np.zeros(round_up(size, 64) // 64, np.uint64)
-    _set(bitmap, np.ascontiguousarray(slots, np.uint32))
+    for slots in parts:
+        _set(bitmap, np.ascontiguousarray(slots, np.uint32))
     return bitmap
 
 

@@ -1,7 +1,9 @@
 """The slots of a version that pass a whole filter."""
 
-from collections.abc import Callable
+from collections import defaultdict
+from collections.abc import Callable, Sequence
 from inspect import iscoroutine
+from typing import Any
 
 import numpy as np
 
@@ -9,7 +11,18 @@ from hei_store.core.bitmaps import pack, unpack
 from hei_store.index.version import PAGE, Version
 from hei_store.model.checks import Array
 from hei_store.model.errors import InputError
-from hei_store.model.filters import And, Attribute, Condition, Filter, Not, Or, Predicate
+from hei_store.model.filters import (
+    COMPARISONS,
+    And,
+    Attribute,
+    Condition,
+    Field,
+    Filter,
+    Not,
+    Or,
+    Predicate,
+    scale_of,
+)
 from hei_store.model.records import Record
 from hei_store.model.rows import records_of
 
@@ -18,7 +31,9 @@ def passing(version: Version, tree: Filter, among: Array) -> Array:
     """The slots of a bitmap that pass. A function sees only those that its siblings leave."""
     match tree:
         case And(children):
-            for child in sorted(children, key=lambda child: isinstance(child, Predicate)):
+            for child in sorted(
+                _with_ranges(children), key=lambda child: isinstance(child, Predicate)
+            ):
                 among = passing(version, child, among)
             return among
         case Or(children):
@@ -34,6 +49,19 @@ def passing(version: Version, tree: Filter, among: Array) -> Array:
             ids = [key for key in wanted if isinstance(key, str) and _is_unicode(key)]
             return among & version.with_ids(ids)
     return among & version.passing(tree)
+
+
+def _with_ranges(children: Sequence[Filter]) -> Sequence[Filter]:
+    """Join the comparisons of one field, so that only the slots between the bounds are read."""
+    if len(children) < 2:
+        return children
+    bounds, others = defaultdict[tuple[Field, type | None], list[tuple[str, Any]]](list), []
+    for child in children:
+        if isinstance(child, Condition) and child.test in COMPARISONS:
+            bounds[child.field, scale_of(child.operand)].append((child.test, child.operand))
+        else:
+            others.append(child)
+    return [*(Condition(field, "range", tuple(of)) for (field, _), of in bounds.items()), *others]
 
 
 def _accepted(version: Version, accepts: Callable[[Record], bool], among: Array) -> Array:

@@ -5,17 +5,24 @@ An object for each record would cost more than SQLite's own work, chiefly in gar
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import chain
+from itertools import chain, filterfalse
 from operator import attrgetter
 from typing import Any, NamedTuple, Self
 
 import numpy as np
 
 from hei_store.model import metadata
-from hei_store.model.checks import MAX_RECORD_CHARACTERS, checked_text, in_order
+from hei_store.model.checks import (
+    MAX_NAME_CHARACTERS,
+    MAX_RECORD_CHARACTERS,
+    checked_text,
+    in_order,
+)
 from hei_store.model.errors import InputError
 from hei_store.model.plain import mended, without_gaps
 from hei_store.model.records import Record
+
+_FEW = 16  # rows
 
 
 class Fields(NamedTuple):
@@ -70,35 +77,50 @@ class Batch:
 _COLUMNS = attrgetter(*Batch.__dataclass_fields__)
 
 
-def checked(*columns: Sequence[Any]) -> Batch:
+def checked(*columns: Any) -> Batch:
     """Check a column for each of `Fields`, with metadata as dicts. An error names the row."""
-    row, plain, positions, texts = 0, [], [], []
+    ids, sources, positions, owners, metadatas, texts, payloads = columns
+    plain: list[Any] = []
     try:
-        for key, source, position, owner, values, text, payload in zip(*columns, strict=True):
-            checked_text("The id", key)
-            if source is not None:
-                checked_text("The source", source)
-            if owner is not None:
-                checked_text("The owner", owner)
-            if text is not None:
-                text = _checked_passage(text)
-            texts.append(text)
-            if payload is not None:
-                checked_text("The payload", payload, MAX_RECORD_CHARACTERS)
-            positions.append(None if position is None else _checked_position(position))
-            plain.append(metadata.as_json(values))
-            row += 1
+        if len(ids) > _FEW and _need_no_loop(ids, sources, positions, owners, texts, payloads):
+            plain += map(metadata.as_json, metadatas)
+        else:
+            positions, texts = [], []
+            for key, source, at, owner, values, text, payload in zip(*columns, strict=True):
+                checked_text("The id", key)
+                if source is not None:
+                    checked_text("The source", source)
+                if owner is not None:
+                    checked_text("The owner", owner)
+                texts.append(None if text is None else _checked_passage(text))
+                if payload is not None:
+                    checked_text("The payload", payload, MAX_RECORD_CHARACTERS)
+                positions.append(None if at is None else _checked_position(at))
+                plain.append(metadata.as_json(values))
     except InputError as error:
-        raise InputError(f"Row {row}: {error}") from None
-    ids, sources, _, owners, _, _, payloads = columns
-    encoded = metadata.encode_all(plain)
-    for row, (values, text, payload) in enumerate(zip(encoded, texts, payloads, strict=True)):
-        if (size := len(values) + len(text or "") + len(payload or "")) > MAX_RECORD_CHARACTERS:
+        raise InputError(f"Row {len(plain)}: {error}") from None
+    batch = Batch(ids, sources, positions, owners, metadata.encode_all(plain), texts, payloads)
+    for row, fields in enumerate(batch if 3 * batch.longest > MAX_RECORD_CHARACTERS else ()):
+        if (size := sum(len(part or "") for part in fields[-3:])) > MAX_RECORD_CHARACTERS:
             raise InputError(
                 f"Row {row}: The text, metadata and payload have {size:,} characters together;"
                 f" the limit is {MAX_RECORD_CHARACTERS:,}."
             )
-    return Batch(ids, sources, positions, owners, encoded, texts, payloads)
+    return batch
+
+
+def _need_no_loop(*columns: Sequence[Any]) -> bool:
+    """Whether all but the metadata is plainly sound, which is quicker to see a column at a time."""
+    ids, sources, positions, owners, *passages = columns
+    if set(map(type, chain(*columns))) - {str, type(None)} or None in ids:
+        return False
+    names = list(filter(None, chain(ids, sources, owners)))
+    foreign = filterfalse(str.isascii, filter(None, chain(names, *passages)))
+    return (
+        positions.count(None) == len(ids)
+        and max(map(len, names), default=0) <= MAX_NAME_CHARACTERS
+        and all(mended(text) is text for text in foreign)
+    )
 
 
 def _checked_passage(text: object) -> str:

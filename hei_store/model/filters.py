@@ -33,7 +33,7 @@ class Attribute(Enum):
 
 
 type Field = tuple[str, ...] | Attribute  # a path into the metadata, or an attribute
-Test = Literal["in", "any", "gt", "gte", "lt", "lte", "exists", "substring", "isubstring"]
+Test = Literal["in", "any", "gt", "gte", "lt", "lte", "range", "exists", "substring", "isubstring"]
 MISSING = object()
 COMPARISONS = {"gt": operator.gt, "gte": operator.ge, "lt": operator.lt, "lte": operator.le}
 
@@ -44,7 +44,7 @@ class Condition:
 
     field: Field
     test: Test
-    operand: Any
+    operand: Any  # for "range", pairs of a comparison and its bound, all of one scale
     needs_lists: bool = False  # it seeks one list as a whole, so a field without any is an error
 
 

@@ -12,6 +12,7 @@ from zlib import crc32
 import numpy as np
 
 from hei_store.model import metadata
+from hei_store.model.batches import Batch
 from hei_store.model.checks import Array
 from hei_store.model.errors import StorageError
 
@@ -26,19 +27,12 @@ _PAGE = (
 )
 
 
-def of_new_rows(fields: Iterable[tuple[Any, ...]], vectors: Array) -> list[int]:
-    """The checksums of rows in the order of `Fields`."""
-    return [
-        crc32(
-            vector,
-            crc32(f"{key}\0{source or ''}\0{owner or ''}\0{text or ''}\0{payload or ''}".encode()),
-        )
-        + crc32(values.encode())
-        + (position or 0)
-        for (key, source, position, owner, values, text, payload), vector in zip(
-            fields, vectors, strict=True
-        )
-    ]
+def of_new_rows(batch: Batch, vectors: Iterable[Array]) -> list[int]:
+    columns = batch.ids, batch.sources, batch.owners, batch.texts, batch.payloads
+    texts = map("\0".join, zip(*([text or "" for text in of] for of in columns), strict=True))
+    fixed = map(crc32, vectors, map(crc32, map(str.encode, texts)), strict=True)
+    changing = map(crc32, map(str.encode, batch.metadatas))
+    return [a + b + (at or 0) for a, b, at in zip(fixed, changing, batch.positions, strict=True)]
 
 
 def change_for(old_metadata: str, new_metadata: str) -> int:

@@ -4,7 +4,7 @@ from bisect import bisect_left, bisect_right
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import suppress
-from itertools import compress, repeat
+from itertools import compress, repeat, starmap
 from operator import is_not
 from typing import Any
 
@@ -12,7 +12,7 @@ import numpy as np
 
 from hei_store.core import postings
 from hei_store.core.arrays import runs
-from hei_store.core.bitmaps import bitmap_of, holds
+from hei_store.core.bitmaps import bitmap_of_all, holds
 from hei_store.core.postings import NO_POSTINGS, Postings
 from hei_store.index.filtering.keys import Kind, item_kind_of, keys_of, kind_of, nearest_float
 from hei_store.model.checks import Array
@@ -69,8 +69,7 @@ class Column:
         A test that keys cannot decide reads one `usable` slot's record for each distinct value.
         """
         if (answer := self._answers.pop(condition, None)) is None:
-            found = list(self._passing(condition, salt, usable, reveal))
-            answer = bitmap_of(np.concatenate(found or [NO_POSTINGS.slots[:0]]), self.size)
+            answer = bitmap_of_all(self._passing(condition, salt, usable, reveal), self.size)
             if len(self._answers) >= _REMEMBERED:
                 del self._answers[next(iter(self._answers))]
         self._answers[condition] = answer
@@ -90,8 +89,9 @@ class Column:
             single = (item for item in operand if item is not None and type(item) is not tuple)
             yield from self._equal_to(single, kind_of, salt)
             yield from self._equal_to(operand, item_kind_of, salt)
-        elif test in COMPARISONS:
-            yield from self._in_range(test, operand, salt, usable, reveal)
+        elif test in COMPARISONS or test == "range":
+            bounds = operand if test == "range" else [(test, operand)]
+            yield from self._in_range(bounds, salt, usable, reveal)
         else:
             texts, lists = self._sorted(Kind.TEXT, usable, reveal)
             if test == "isubstring":
@@ -117,25 +117,21 @@ class Column:
                     yield _between(lists, i, i + 1)
 
     def _in_range(
-        self, test: str, bound: Any, salt: bytes, usable: Array, reveal: Reveal
+        self, bounds: Sequence[tuple[str, Any]], salt: bytes, usable: Array, reveal: Reveal
     ) -> Iterator[Array]:
-        """A range matches only the values of its bound's kind, where all numbers are one kind."""
-        kind, upwards, after_equals = kind_of(bound), test in ("gt", "gte"), test in ("gt", "lte")
-
-        def beyond(ordered: Any, lists: Postings, limit: Any, after_equals: bool) -> Array:
-            cut = (bisect_right if after_equals else bisect_left)(ordered, limit)
-            return _between(lists, cut, len(ordered)) if upwards else _between(lists, 0, cut)
-
+        """A range matches only the values of its bounds' kind, where all numbers are one kind."""
+        kind = kind_of(bounds[0][1])
         if kind is Kind.INSTANT:
             lists = self.lists.get(kind, NO_POSTINGS)
-            yield beyond(lists.keys, lists, keys_of(kind, [bound], salt)[0], after_equals)
+            yield _within(lists.keys, lists, [(t, keys_of(kind, [b], salt)[0]) for t, b in bounds])
             return
         if kind in (Kind.NUMBER, Kind.LONG_NUMBER):
-            lists, near = self.lists.get(Kind.NUMBER, NO_POSTINGS), nearest_float(bound)
-            key, kind = keys_of(Kind.NUMBER, [near], salt)[0], Kind.LONG_NUMBER
-            yield beyond(lists.keys, lists, key, after_equals if near == bound else near < bound)
+            lists, kind = self.lists.get(Kind.NUMBER, NO_POSTINGS), Kind.LONG_NUMBER
+            floats = starmap(_in_floats, bounds)
+            keys = [(test, keys_of(Kind.NUMBER, [near], salt)[0]) for test, near in floats]
+            yield _within(lists.keys, lists, keys)
         if kind in self.lists:
-            yield beyond(*self._sorted(kind, usable, reveal), bound, after_equals)
+            yield _within(*self._sorted(kind, usable, reveal), bounds)
 
     def _sorted(self, kind: Kind, usable: Array, reveal: Reveal) -> tuple[list[Any], Postings]:
         """The distinct values of a kind that is hashed, in order, with their lists."""
@@ -177,6 +173,23 @@ def _exact(numbers: Sequence[float]) -> Array | None:
         if np.abs(floats := np.array(numbers, float)).max() < 2**53:
             return floats
     return None
+
+
+def _in_floats(test: str, bound: Any) -> tuple[str, float]:
+    """The comparison with a float that the same floats pass."""
+    if (near := nearest_float(bound)) == bound:
+        return test, near
+    upwards = test in ("gt", "gte")
+    return ("gt" if upwards else "lt") + ("e" if (near > bound) == upwards else ""), near
+
+
+def _within(ordered: Any, lists: Postings, bounds: Iterable[tuple[str, Any]]) -> Array:
+    """The slots of the lists whose `ordered` values pass every comparison."""
+    first, stop = 0, len(ordered)
+    for test, limit in bounds:
+        cut = (bisect_right if test in ("gt", "lte") else bisect_left)(ordered, limit, first, stop)
+        first, stop = (cut, stop) if test in ("gt", "gte") else (first, cut)
+    return _between(lists, first, stop)
 
 
 def _between(lists: Postings, first: int, stop: int) -> Array:
