@@ -135,7 +135,7 @@ def field_of(key: str | Field) -> Field:
     if isinstance(key, Attribute):
         return key
     if isinstance(key, tuple) and key and all(isinstance(part, str) for part in key):
-        return tuple(map(plain, key))
+        return tuple(map(str.__str__, key))  # a subclass would be spelled, and so hashed, otherwise
     if not isinstance(key, str):
         raise InputError(f"A metadata key must be a string, not {key!r}.")
     return Attribute(key) if key in ("$id", "$source") else tuple(key.split("."))

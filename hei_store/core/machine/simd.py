@@ -6,6 +6,7 @@ Rows are C-contiguous and a whole number of cache lines long. Nothing here check
 """
 
 from collections.abc import Callable, Sequence
+from functools import reduce
 from itertools import product
 from typing import Any
 
@@ -302,28 +303,25 @@ def dot_code(e: _Emitter, codes: Value, slot: Value, query: Value) -> Value:
     return e.total(e.ir.add(*e.fold(lines, Vector(I32, 16), 2, add_line)))
 
 
-def _multiply_bytes(e: _Emitter, total: Value, unsigned: Value, signed: Value) -> Value:
-    """Add to each 32-bit lane its four products of a 4-bit unsigned and a signed byte."""
+def _multiply_bytes(e: _Emitter, total: Value, *factors: tuple[Value, Value]) -> Value:
+    """Add to each 32-bit lane its four products of a 4-bit unsigned and a signed byte.
+
+    With 4 bits, the products of several pairs of `factors` can be summed in 16 before widening.
+    """
     if "+avx512vnni" in e.features:
-        return e.call("llvm.x86.avx512.vpdpbusd.512", total.type, total, unsigned, signed)
-    if "+avx2" in e.features:  # with 4 bits, this instruction's 16-bit sums cannot saturate
-        halves = [
-            e.call(
-                "llvm.x86.avx2.pmadd.wd",
-                Vector(I32, 8),
-                e.call(
-                    "llvm.x86.avx2.pmadd.ub.sw",
-                    Vector(I16, 16),
-                    e.pick(unsigned, lanes),
-                    e.pick(signed, lanes),
-                ),
-                Vector(I16, 16)([1] * 16),
-            )
-            for lanes in (range(32), range(32, 64))
-        ]
+        for pair in factors:
+            total = e.call("llvm.x86.avx512.vpdpbusd.512", total.type, total, *pair)
+        return total
+    if "+avx2" in e.features:
+        words, halves = Vector(I16, 16), []
+        for lanes in (range(32), range(32, 64)):
+            parts = ((e.pick(a, lanes), e.pick(b, lanes)) for a, b in factors)
+            sums = reduce(e.ir.add, [e.call("llvm.x86.avx2.pmadd.ub.sw", words, *p) for p in parts])
+            halves.append(e.call("llvm.x86.avx2.pmadd.wd", Vector(I32, 8), sums, words([1] * 16)))
         return e.ir.add(total, e.pick(halves[0], range(16), halves[1]))
     words = Vector(I16, LINE)
-    pairs = e.add_neighbours(e.ir.mul(e.ir.zext(unsigned, words), e.ir.sext(signed, words)))
+    products = [e.ir.mul(e.ir.zext(a, words), e.ir.sext(b, words)) for a, b in factors]
+    pairs = e.add_neighbours(reduce(e.ir.add, products))
     return e.ir.add(total, e.add_neighbours(e.ir.sext(pairs, Vector(I32, 32))))
 
 
@@ -332,20 +330,23 @@ def _activate(
 ) -> None:
     """Multiply every atom by each of `rows`, keeping `wide` tiles a row in registers."""
     lanes, line = Vector(I32, TILE_ATOMS), Vector(I8, LINE)
-    apart = wide if len(rows) == 1 else 0  # one row has too few sums to hide their latency
+    # With VNNI, one row has too few sums to hide their latency, so each half keeps its own.
+    apart = wide if len(rows) == 1 and "+avx512vnni" in e.features else 0
     with cgutils.for_range(e.ir, e.ir.udiv(e.length(tiles, 0), I64(wide))) as outer:
         first = e.ir.mul(outer.index, I64(wide))
         starts = [e.at(tiles, e.ir.add(first, I64(tile))) for tile in range(wide)]
 
         def add_line(at: Value, sums: list[Value]) -> list[Value]:
             packed, sums = [e.load(e.skip(start, at, LINE), line) for start in starts], list(sums)
-            for half in range(2):
-                shift = line([4 * half] * LINE)
-                atoms = [e.ir.and_(e.ir.lshr(both, shift), line([15] * LINE)) for both in packed]
-                for n, (row, atom) in enumerate(product(rows, atoms), half * apart):
+            for n, (row, both) in enumerate(product(rows, packed)):
+                factors = []
+                for half in range(2):
+                    atoms = e.ir.and_(e.ir.lshr(both, line([4 * half] * LINE)), line([15] * LINE))
                     quad = e.load(e.skip(e.skip(row, at, 8), half, 4), I32)
-                    spread = e.ir.bitcast(e.spread(quad, TILE_ATOMS), line)
-                    sums[n] = _multiply_bytes(e, sums[n], atom, spread)
+                    factors.append((atoms, e.ir.bitcast(e.spread(quad, TILE_ATOMS), line)))
+                if apart:
+                    sums[n + apart] = _multiply_bytes(e, sums[n + apart], factors.pop())
+                sums[n] = _multiply_bytes(e, sums[n], *factors)
             return sums
 
         sums = e.fold(e.length(tiles, 1), lanes, wide * len(rows) + apart, add_line)
