@@ -19,14 +19,15 @@ from hei_store.storage import catalog, rows
 
 _LEAVING = "sharding/leaving"  # ids that a write in progress is putting on another shard
 _PAGE = 8192
-# Set while a thread holds up the shard's other writes. It then leaves indexing to a later `tend`.
-DEFERRING = ContextVar("deferring", default=False)
 
 
 class ShardFile(FileBackend):
+    # Set while a thread holds up the shard's other writes. It leaves indexing to a later `tend`.
+    deferring = ContextVar("deferring", default=False)
+
     @property
     def _indexes_now(self) -> bool:
-        return not DEFERRING.get()
+        return not self.deferring.get()
 
     # Searching
 

@@ -19,7 +19,7 @@ from hei_store.model.config import HEIConfig
 from hei_store.model.errors import NotFoundError, StorageError
 from hei_store.sharding import calls
 from hei_store.sharding.layout import Layout
-from hei_store.sharding.shard_file import DEFERRING, ShardFile
+from hei_store.sharding.shard_file import ShardFile
 
 _THREADS = 8  # few, as each keeps its own scratch memory for searching
 
@@ -58,7 +58,7 @@ class _Shard:
             self._state = _State(term, settled=True)
 
     def write(self, term: str, call: bytes) -> bytes:
-        with self._writing, DEFERRING.set(True):
+        with self._writing, ShardFile.deferring.set(True):
             self._check(self._state.term == term)
             return self.run(call)
 
