@@ -12,7 +12,7 @@ import sqlite3
 import threading
 import time
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import closing, nullcontext, suppress
 from typing import Any
 
@@ -285,20 +285,22 @@ class Database:
 
     def _patiently(self, sql: Transaction, statement: str) -> None:
         """Run a statement that needs the write lock, for as long as other writers hold it."""
-        sql.set_waiting(False)
-        for _ in self._attempts():
+
+        def attempt() -> bool:
             try:
                 sql.execute(statement).fetchall()
-                return
             except sqlite3.OperationalError as error:
                 if error.sqlite_errorcode & 0xFF != sqlite3.SQLITE_BUSY:
                     raise
+                return False
+            return True
 
-    def _attempts(self) -> Iterator[None]:
-        """Yield for ever, with a short pause in between."""
+        sql.set_waiting(False)
+        self._until(attempt)
+
+    def _until(self, succeeds: Callable[[], bool]) -> None:
         warn_at = time.monotonic() + _LONG_WAIT
-        while True:
-            yield
+        while not succeeds():
             if time.monotonic() > warn_at:
                 warn_at = float("inf")
                 _logger.warning(
@@ -339,9 +341,8 @@ class Database:
         """Rewrite the file without its free space, and empty the log of what was deleted."""
         self.check_writable()
         self._rewrite()
-        for _ in self._attempts():
-            if not (self._log and self._fold("TRUNCATE").blocked):
-                return
+        if self._log:
+            self._until(lambda: not self._fold("TRUNCATE").blocked)
 
     def backup(self, path: str | os.PathLike[str]) -> None:
         """Copy the latest commit to a new file, which appears only once it is whole."""
