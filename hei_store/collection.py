@@ -29,9 +29,10 @@ from hei_store.model.checks import (
     listed,
     names,
     recall_target,
+    rounded,
     whole_number,
 )
-from hei_store.model.config import DEFAULT_RECALL, HEIConfig, Metric
+from hei_store.model.config import DEFAULT_RECALL, HEIConfig, Metric, Precision
 from hei_store.model.entries import KEPT, Entries
 from hei_store.model.errors import InputError
 from hei_store.model.filters import FilterLike
@@ -49,9 +50,9 @@ class Collection:
     Any number of threads and processes may use one file. Each write is all or nothing, and on disk
     when it returns; each read sees the latest commit. Without a path the store is in memory.
 
-    `metric` and `config` shape a new collection, and must match an existing one. Given an
-    `embedder`, the collection records that model and refuses any other. With `read_only=True` or
-    `create=False`, a missing file or collection is a `NotFoundError`.
+    `metric`, `precision` and `config` shape a new collection, and must match an existing one. Given
+    an `embedder`, the collection records that model and refuses any other. With `read_only=True`
+    or `create=False`, a missing file or collection is a `NotFoundError`.
     """
 
     _contract: Contract
@@ -62,6 +63,7 @@ class Collection:
         name: str = "default",
         *,
         metric: Metric | None = None,
+        precision: Precision | None = None,
         config: HEIConfig | None = None,
         recall: float = DEFAULT_RECALL,
         embedder: Embedder | None = None,
@@ -69,11 +71,12 @@ class Collection:
         create: bool = True,
     ) -> None:
         name, recall = checked_text("A collection's name", name), recall_target(recall)
-        wanted = asked_for(config, metric, HEIConfig())
+        fields = {"metric": metric, "precision": precision}
+        wanted = asked_for(config, HEIConfig(), **fields)
         backend = self._open(path, name, wanted if create and not read_only else None, read_only)
         try:
             self.__setstate__((backend, recall, embedder))
-            self._contract.check_config(asked_for(config, metric, self.config))
+            self._contract.check_config(asked_for(config, self.config, **fields))
         except BaseException:
             backend.close()
             raise
@@ -266,6 +269,7 @@ class Collection:
         sources, matrix = names("sources", replacing), as_matrix(vectors, self.config.metric)
         if len(matrix) != len(batch):
             raise InputError(f"There are {len(batch)} ids but {len(matrix)} vectors.")
+        matrix = rounded(matrix, self.config.precision)
         if len(set(batch.ids)) < len(batch):
             last = list({key: row for row, key in enumerate(batch.ids)}.values())
             batch, matrix = batch.part(last), matrix[last]

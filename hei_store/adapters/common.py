@@ -10,7 +10,7 @@ from typing import Any, Self, TypedDict, cast
 
 from hei_store.collection import Collection
 from hei_store.embedding.embedder import Embedder
-from hei_store.model.config import HEIConfig, Metric
+from hei_store.model.config import HEIConfig, Metric, Precision
 from hei_store.model.errors import InputError, StorageError
 from hei_store.model.filters import And, Filter, Not, Or, where
 
@@ -29,6 +29,7 @@ class Settings(TypedDict, total=False):
 
     recall: float
     metric: Metric | None
+    precision: Precision | None
     config: HEIConfig | None
     read_only: bool
     create: bool

@@ -11,7 +11,14 @@ from hei_store.core.machine.pinning import Pinned
 from hei_store.core.searching import calibration
 from hei_store.core.searching.plan import Plan
 from hei_store.core.snapshot import Explanation, Snapshot
-from hei_store.model.checks import as_floats, as_matrix, as_query, recall_target, whole_number
+from hei_store.model.checks import (
+    as_floats,
+    as_matrix,
+    as_query,
+    recall_target,
+    rounded,
+    whole_number,
+)
 from hei_store.model.config import DEFAULT_RECALL, HEIConfig
 from hei_store.model.errors import InputError
 from hei_store.runtime.threads import in_chunks
@@ -37,7 +44,7 @@ class HEIIndex:
         given = as_floats(vectors, "Vectors")
         if given.ndim == 2:  # before reading every value
             config.check_fits(given.shape[1], len(given))
-        given = as_matrix(given, config.metric)
+        given = rounded(as_matrix(given, config.metric), config.precision)
         matrix = aligned(given.shape, np.float32)
         in_chunks(len(given), 16_384, lambda part: np.copyto(matrix[part], given[part]))
         return cls(replace(Snapshot.learn(config, matrix), vectors=matrix))

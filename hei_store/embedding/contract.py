@@ -3,21 +3,22 @@
 import logging
 from collections.abc import Callable, Iterable
 from dataclasses import replace
+from typing import Any
 
 from hei_store.embedding.embedder import Embedder, Fingerprint
 from hei_store.embedding.passages import check_made_by
-from hei_store.model.config import HEIConfig, Metric
+from hei_store.model.config import HEIConfig
 from hei_store.model.errors import InputError, MismatchError
 from hei_store.model.info import Terms
 from hei_store.model.records import Record
 
 
-def asked_for(config: HEIConfig | None, metric: Metric | None, otherwise: HEIConfig) -> HEIConfig:
-    """The configuration that the two arguments of an opening call amount to."""
+def asked_for(config: HEIConfig | None, otherwise: HEIConfig, **fields: Any) -> HEIConfig:
+    """The configuration that an opening call amounts to. Fields that are None were not given."""
     if config is not None and not isinstance(config, HEIConfig):
         raise InputError(f"config must be a HEIConfig, not {config!r}.")
-    config = config or otherwise
-    return config if metric is None else replace(config, metric=metric)
+    given = {name: value for name, value in fields.items() if value is not None}
+    return replace(config or otherwise, **given) if given else config or otherwise
 
 
 class Contract:
@@ -48,6 +49,11 @@ class Contract:
             raise MismatchError(
                 f"{self._label} uses the {self._config.metric} metric, not {wanted.metric}."
                 " Leave the metric out, or use another collection."
+            )
+        if wanted.precision != self._config.precision:
+            raise MismatchError(
+                f"{self._label} stores {self._config.precision} vectors, not {wanted.precision}."
+                " Leave the precision out, or use another collection."
             )
         if wanted != self._config:
             raise MismatchError(

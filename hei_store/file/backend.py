@@ -103,7 +103,9 @@ class FileBackend:
 
     def oldest(self) -> list[Record]:
         return self._shelf.read(
-            lambda tx, header: records_of(rows.following(tx, header, 0, _OLDEST), header.dimension)
+            lambda tx, header: records_of(
+                rows.following(tx, header, 0, _OLDEST), header.vector_type
+            )
         )
 
     def listing(self, tree: Filter | None) -> dict[str, int]:
@@ -119,7 +121,7 @@ class FileBackend:
                 if changed := frozenset(key for key in now if now[key] != stamps[key]):
                     passing = self.listing(And((Condition(Attribute.ID, "in", changed), tree)))
                     stored = [row for row in stored if row.id not in changed or row.id in passing]
-            return {record.id: record for record in records_of(stored, header.dimension)}
+            return {record.id: record for record in records_of(stored, header.vector_type)}
 
         return self._mending(lambda: self._shelf.read(read))
 
@@ -263,7 +265,7 @@ class FileBackend:
 
     def check(self, repair: bool) -> Report:
         lasting = self._shelf.read(
-            lambda tx, it: checksums.problems(tx, it.first_row, it.next_row, it.dimension or 0)
+            lambda tx, it: checksums.problems(tx, it.first_row, it.next_row, it.vector_type)
         )
         faults = lasting or audit.problems(self._shelf)
         if lasting or not (faults and repair):

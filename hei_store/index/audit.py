@@ -36,7 +36,7 @@ def _check(shelf: Shelf) -> None:
         segment.whole_columns()
     with Progress("Checking", header.live) as bar:
         for slots, page in version.pages(["vector"]):
-            fresh = generation.encode(matrix_of(page.vector, generation.dimension)).int8
+            fresh = generation.encode(matrix_of(page.vector, header.vector_type)).int8
             if np.abs(fresh.astype(np.int16) - snapshot.codes.int8[slots]).max() > 1:
                 raise DamagedIndexError("The index's codes do not match the stored vectors.")
             bar.update(len(slots))

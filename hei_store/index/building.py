@@ -14,7 +14,7 @@ from hei_store.core.snapshot import Snapshot
 from hei_store.index import segment
 from hei_store.index.filtering.columns import HEADINGS, Columns
 from hei_store.model.changes import Write
-from hei_store.model.checks import Array
+from hei_store.model.checks import Array, as_floats
 from hei_store.model.rows import Page, matrix_of
 from hei_store.runtime import forks
 from hei_store.runtime.progress import Progress
@@ -43,7 +43,7 @@ def from_file(database: Database, start: Header, numbers: Array, queries: Array 
 
     def vectors(wanted: Array) -> Array:
         page = database.read(lambda tx: rows.page_of(tx, ["vector"], wanted.tolist()))
-        return matrix_of(page.vector, start.dimension)
+        return matrix_of(page.vector, start.vector_type)
 
     def encoded_pages() -> Iterator[tuple[Array, Page]]:
         nonlocal size
@@ -52,7 +52,7 @@ def from_file(database: Database, start: Header, numbers: Array, queries: Array 
             page = database.read(rows.page, [*HEADINGS, "vector"], wanted[0], wanted[-1] + 1, _PAGE)
             slots = slice(size, size := size + len(page.numbers))
             found[slots] = page.numbers
-            draft.encode(matrix_of(page.vector, start.dimension), codes.part(slots))
+            draft.encode(matrix_of(page.vector, start.vector_type), codes.part(slots))
             yield np.arange(slots.start, size), page
             bar.update(len(wanted))
 
@@ -79,7 +79,7 @@ def while_writing(
 
     Inverting and inserting both need the GIL, so inverting starts only once the rows are inserted.
     """
-    batch, count = change.batch, len(change.batch)
+    batch, count, matrix = change.batch, len(change.batch), as_floats(change.matrix, "Vectors")
 
     def pages() -> Iterator[tuple[Array, Page]]:
         with Progress("Indexing", count) as bar:
@@ -94,7 +94,7 @@ def while_writing(
                 bar.update(len(slots))
 
     with forks.this_thread.lock, helpers() as start:
-        snapshot = start(partial(Snapshot.learn, empty.parsed_config(), change.matrix))
+        snapshot = start(partial(Snapshot.learn, empty.parsed_config(), matrix))
         invert = partial(segment.invert, pages(), empty.salt)
         header, inverted = shelf.write(lambda tx, now: (commit(tx, now), start(invert)))
         if header is None or header.changes != empty.changes + count:  # someone wrote first

@@ -176,7 +176,8 @@ class _Documents:
         slots = slots[(high >= floors.repeat(np.diff(starts, append=len(slots)), axis=1)).any(0)]
         ascending, starts = np.sort(slots), self._starts(slots)
         metric = self.snapshot.generation.config.metric
-        matrix = matrix_of([row.vector for row in version.fetch(ascending)], self.queries.shape[1])
+        stored = [row.vector for row in version.fetch(ascending)]
+        matrix = matrix_of(stored, version.header.vector_type)
         scores = vectors.similarities(self.queries, matrix, metric)
         scores = scores[:, ascending.searchsorted(slots)]
         totals = np.maximum.reduceat(scores, starts, axis=1).sum(0).astype(np.float32)

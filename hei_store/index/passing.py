@@ -69,7 +69,7 @@ def _accepted(version: Version, accepts: Callable[[Record], bool], among: Array)
     asked = np.flatnonzero(mask)
     for start in range(0, len(asked), PAGE):
         slots = asked[start : start + PAGE]
-        records = records_of(version.fetch(slots), version.header.dimension)
+        records = records_of(version.fetch(slots), version.header.vector_type)
         mask[slots] = [_verdict(accepts(record)) for record in records]
     return pack(mask)
 

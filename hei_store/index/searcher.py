@@ -190,7 +190,7 @@ class Searcher:
         metric, ranked, step = snapshot.generation.config.metric, [], max(4096, 2 * k)
         for start in range(0, len(shortlist), step):  # many copies of a row make a long shortlist
             found = self.version.fetch(shortlist[start : start + step])
-            matrix = matrix_of([row.vector for row in found], len(query))
+            matrix = matrix_of([row.vector for row in found], self.version.header.vector_type)
             best, scores = vectors.rank(matrix, query, metric, k)
             ranked += [
                 Found(score, found[i], vector)
@@ -212,7 +212,7 @@ class Searcher:
         """Fetch the rows of a ranking."""
         ascending = np.sort(slots)
         found = self.version.fetch(ascending)
-        matrix = matrix_of([row.vector for row in found], self.version.header.dimension)
+        matrix = matrix_of([row.vector for row in found], self.version.header.vector_type)
         places = ascending.searchsorted(slots).tolist()
         return [Found(s, found[i], matrix[i]) for s, i in zip(scores.tolist(), places, strict=True)]
 
@@ -239,7 +239,7 @@ class Searcher:
         slots = version.slot_map.slots(np.sort(numbers))
         by_number = {row.number: row for row in version.fetch(slots[holds(allowed.bitmap, slots)])}
         in_order = [by_number[number] for number in numbers if number in by_number]
-        return tuple(records_of(in_order, version.header.dimension))
+        return tuple(records_of(in_order, version.header.vector_type))
 
 
 def _groups_of(ranking: list[Found], field: Field) -> Filter:

@@ -241,7 +241,7 @@ class Upkeep:
             if queries is None:
                 live = snapshot.live_slots()
                 sample = version.fetch(live[calibration.sample_queries(len(live))])
-                queries = matrix_of([row.vector for row in sample], header.dimension)
+                queries = matrix_of([row.vector for row in sample], header.vector_type)
             _, learned_fit = self._shelf.read(learned.read_calibration)
             return header, snapshot, queries, sampled, learned_fit
 

@@ -170,7 +170,7 @@ class Version:
         if self.is_stored and not (earlier and earlier.header.calibration == header.calibration):
             calibration, _ = read(learned.read_calibration, header)
         for slots, page in self.pages(["vector"], max(old.size, self.sealed)):
-            room.fill(slots, generation.encode(matrix_of(page.vector, generation.dimension)))
+            room.fill(slots, generation.encode(matrix_of(page.vector, header.vector_type)))
         self._room, codes = room, room.part(slice(self.size))
         self.loaded_snapshot = Snapshot(generation, codes, self.live, hyperedges, calibration)
         return self.loaded_snapshot

@@ -147,3 +147,17 @@ def _check_values(what: str, vector: Array, metric: str) -> None:
             f"{what} holds a value beyond {MAX_MAGNITUDE:g}, the limit for dot and Euclidean"
             " scores."
         )
+
+
+def rounded(matrix: Array, precision: str) -> Array:
+    """Checked vectors in this precision. A row that it cannot hold is an `InputError`."""
+    if precision == "float32":
+        return matrix
+    peaks = np.maximum(matrix.max(1, initial=0), -matrix.min(1, initial=0))
+    limits = np.finfo(precision)
+    for row in np.flatnonzero((peaks > limits.max) | ((peaks < limits.tiny) & (peaks > 0))):
+        raise InputError(
+            f"Row {row} has {peaks[row]:g} as its largest magnitude, and {precision} holds"
+            f" {limits.tiny:g} to {limits.max:g}. Scale the vectors, or use float32."
+        )
+    return matrix.astype(precision)

@@ -9,6 +9,7 @@ from hei_store.model.errors import InputError
 
 Metric = Literal["cosine", "dot", "euclidean"]
 Kind = Literal["learned", "positive", "negative"]
+Precision = Literal["float32", "float16"]
 Stage1 = Literal["sketch", "overlap"]
 
 DEFAULT_RECALL = 0.99
@@ -66,8 +67,10 @@ class HEIConfig:
     views: tuple[View, ...] = (View(),)
     stage1: Stage1 = "sketch"
     rerank: int = 200
+    precision: Precision = "float32"  # to which vectors are rounded before they are stored
 
     def __post_init__(self) -> None:
+        one_of("precision", self.precision, get_args(Precision))
         one_of("metric", self.metric, get_args(Metric))
         one_of("stage1", self.stage1, get_args(Stage1))
         object.__setattr__(self, "rerank", whole_number("rerank", self.rerank))

@@ -37,11 +37,19 @@ class Page(NamedTuple):
     vector: Sequence[bytes] = ()
 
 
-def matrix_of(vectors: Sequence[bytes], dimension: int | None) -> Array:
-    packed, shape = bytearray().join(vectors), (len(vectors), dimension or 0)
-    if len(packed) != 4 * shape[0] * shape[1]:
+class VectorType(NamedTuple):
+    """How a collection's vectors are stored."""
+
+    dimension: int
+    dtype: np.dtype  # little-endian
+
+
+def matrix_of(vectors: Sequence[bytes], stored: VectorType) -> Array:
+    """Stored vectors as a float32 matrix."""
+    packed, (dimension, dtype) = bytearray().join(vectors), stored
+    if len(packed) != len(vectors) * dimension * dtype.itemsize:
         raise StorageError("A stored vector is damaged. Run check() to find it.")
-    return np.ndarray(shape, "<f4", packed)
+    return np.ndarray((len(vectors), dimension), dtype, packed).astype(np.float32, copy=False)
 
 
 def decoded[R: Record](kind: type[R], rows: Sequence[Row], vectors: Iterable[Array]) -> list[R]:
@@ -55,5 +63,5 @@ def decoded[R: Record](kind: type[R], rows: Sequence[Row], vectors: Iterable[Arr
     ]
 
 
-def records_of(rows: Sequence[Row], dimension: int | None) -> list[Record]:
-    return decoded(Record, rows, matrix_of([row.vector for row in rows], dimension))
+def records_of(rows: Sequence[Row], stored: VectorType) -> list[Record]:
+    return decoded(Record, rows, matrix_of([row.vector for row in rows], stored))

@@ -80,7 +80,7 @@ class ShardFile(FileBackend):
     def page(self, start: int) -> tuple[Write, int]:
         """Some rows as they are stored, from this number on, and the number to go on from."""
         found = self._shelf.read(rows.following, start, _PAGE)
-        matrix = matrix_of([row.vector for row in found], self.terms().dimension)
+        matrix = matrix_of([row.vector for row in found], self._shelf.header().vector_type)
         batch = Batch.of([row[1:-1] for row in found])
         return Write(batch, matrix), found[-1].number + 1 if found else start
 

@@ -5,9 +5,12 @@ from collections.abc import Callable
 from functools import lru_cache
 from typing import Concatenate, NamedTuple, get_args
 
+import numpy as np
+
 from hei_store.model.config import HEIConfig
 from hei_store.model.errors import NotFoundError
 from hei_store.model.info import CollectionInfo, Terms
+from hei_store.model.rows import VectorType
 from hei_store.storage import blobs
 from hei_store.storage.database import Database, Transaction
 
@@ -53,6 +56,10 @@ class Header(NamedTuple):
     def terms(self) -> Terms:
         return Terms(self.dimension, self.model, self.live > 0)
 
+    @property
+    def vector_type(self) -> VectorType:
+        return _vector_type(self.config, self.dimension)
+
     def parsed_config(self) -> HEIConfig:
         return _parsed(self.config)
 
@@ -73,6 +80,11 @@ class Span(NamedTuple):
 @lru_cache(maxsize=32)
 def _parsed(config: str) -> HEIConfig:
     return HEIConfig.from_dict(json.loads(config))
+
+
+@lru_cache(maxsize=32)
+def _vector_type(config: str, dimension: int | None) -> VectorType:
+    return VectorType(dimension or 0, np.dtype(_parsed(config).precision).newbyteorder("<"))
 
 
 _COLUMNS = Header._fields[:-1]

@@ -15,6 +15,7 @@ from hei_store.model import metadata
 from hei_store.model.batches import Batch
 from hei_store.model.checks import Array
 from hei_store.model.errors import StorageError
+from hei_store.model.rows import VectorType
 
 # As bytes, since damaged text may not be UTF-8.
 _AS_BYTES = ", ".join(
@@ -53,22 +54,23 @@ def add_to_every_row(sql: Connection) -> None:
     sql.executemany("UPDATE records SET checksum = ? WHERE row = ?", sums)
 
 
-def problems(sql: Connection, start: int, stop: int, dimension: int) -> tuple[str, ...]:
+def problems(sql: Connection, start: int, stop: int, kind: VectorType) -> tuple[str, ...]:
     """Faults in the file's pages or in a range of records, which nothing in the file can mend."""
     found = []
     try:
         checked = sql.execute("PRAGMA integrity_check").fetchall()
         found += [text for (text,) in checked if text != "ok"]
-        found += _damaged(sql, start, stop, dimension)
+        found += _damaged(sql, start, stop, kind)
     except DatabaseError as error:
         found.append(f"The file cannot be read to its end: {error}. Restore a backup.")
     return tuple(found)
 
 
-def _damaged(sql: Connection, start: int, stop: int, dimension: int) -> Iterator[str]:
+def _damaged(sql: Connection, start: int, stop: int, kind: VectorType) -> Iterator[str]:
     """Name each damaged record. Those of format 1 had no checksum when they were written."""
     for _, stored, true, key, values, vector in _stored(sql, start, stop):
-        if len(vector) != 4 * dimension or not np.isfinite(np.frombuffer(vector, "<f4")).all():
+        is_whole = len(vector) == kind.dimension * kind.dtype.itemsize
+        if not (is_whole and np.isfinite(np.frombuffer(vector, kind.dtype)).all()):
             fault = "has a damaged vector"
         elif not _is_metadata(values):
             fault = "has damaged metadata"

@@ -1,4 +1,4 @@
-"""The connections to one store, and their transactions.
+"""One handle's transactions on a store.
 
 A transaction is a call to `read` or `write`, never a `with` block. Ctrl-C can strike just as a
 context manager's `__exit__` begins. A notebook keeps the traceback, which would then keep the write
@@ -12,64 +12,19 @@ import sqlite3
 import threading
 import time
 import weakref
-from collections.abc import Callable, Sequence
-from contextlib import closing, nullcontext, suppress
+from collections.abc import Callable
+from contextlib import nullcontext, suppress
 from typing import Any
 
 from hei_store.model.errors import InputError, NotFoundError, StorageError
 from hei_store.runtime import forks
-from hei_store.storage import blanking, log, schema
+from hei_store.storage import log, schema
 from hei_store.storage.disk import StoreFile
+from hei_store.storage.pool import Transaction as Transaction
+from hei_store.storage.pool import pool_for
 
-_READ_TIMEOUT_MS = 60_000  # readers wait only for another process's recovery or final checkpoint
-_READ_CACHE_KIB, _WRITE_CACHE_KIB = 2048, 65_536
-_CHUNK = 500  # values in one statement; well under the lowest limit that SQLite has shipped with
 _LONG_WAIT = 30.0  # seconds, after which a writer says what it is waiting for
 _logger = logging.getLogger("hei_store")
-
-
-class Transaction(sqlite3.Connection):
-    """A connection while it is in use. Outside this package it is only passed along."""
-
-    format = 0  # the format that its temporary views were made for, if the file is an older one
-    frozen: tuple[int, int] | None = None  # the file's size and time, if opened without locks
-    waits: bool | None = True  # whether SQLite itself waits for locks; None if unknown
-    widened = False  # whether it has the larger cache of a large write
-
-    def set_waiting(self, waits: bool) -> None:
-        """Setting a pragma is slow, so it is done only on changing between reading and writing."""
-        if self.waits is not waits:
-            self.waits = None
-            self.execute(f"PRAGMA busy_timeout = {_READ_TIMEOUT_MS * waits}")
-            self.waits = waits
-
-    def widen_cache(self, wide: bool = True) -> None:
-        """Give the rest of a large write room for the pages that it keeps going back to."""
-        self.widened = wide
-        self.execute(f"PRAGMA cache_size = -{_WRITE_CACHE_KIB if wide else _READ_CACHE_KIB}")
-
-    def for_each_of(self, statement: str, fixed: Sequence[Any], values: Sequence[Any]) -> list[Any]:
-        """Run `statement`, whose `{}` stands for `values` and follows the `fixed` parameters."""
-        rows: list[Any] = []
-        for start in range(0, len(values), _CHUNK):
-            chunk = values[start : start + _CHUNK]
-            rows += self.execute(statement.format(",".join("?" * len(chunk))), (*fixed, *chunk))
-        return rows
-
-    def sequence_of(self, collection: int) -> int | None:
-        """The number of the collection's commit that this transaction sees."""
-        statement = "SELECT sequence FROM collections WHERE id = ?"
-        row = self.execute(statement, (collection,)).fetchone()
-        return row[0] if row else None
-
-
-def _close(idle: list[Transaction], file: StoreFile) -> None:
-    """Empty a list of connections that other threads may be using too."""
-    with suppress(IndexError):
-        while True:
-            with closing(idle.pop()) as sql, suppress(sqlite3.Error, OSError):
-                if file.may_blank and file.path and file.as_opened and not idle:
-                    blanking.blank_if_last(sql, file.path, file.as_opened)
 
 
 class _Current(threading.local):
@@ -77,25 +32,24 @@ class _Current(threading.local):
 
 
 class Database:
-    """A pool of connections to a file. In memory there is only one, and threads take a `turn`."""
+    """A store in memory has only one connection, so threads take a `turn` at it."""
 
     def __init__(
         self, path: str | os.PathLike[str] | None, read_only: bool = False, create: bool = True
     ) -> None:
         create = create and not read_only
-        self._file = file = StoreFile(path, create)
+        self.file = file = StoreFile(path, create)
         self.path, self.label = file.path, file.label
         self.read_only = read_only or not file.is_writable()
         self.turn = nullcontext() if self.path else threading.RLock()
         self._log = self.path and log.Log(self.path)
-        self._idle: list[Transaction] = []
-        self._memory: Transaction | None = None
+        self._pool, self._user = pool_for(file, self.read_only), object()
+        self._pool.users.add(self._user)
         self._current = _Current()
-        self._closed = self._was_frozen = False
+        self._closed = False
         self._is_old = False  # whether it has an older format, and we may not migrate it
-        forks.register(self)
         # So that a program which never calls `close` still leaves one whole file.
-        weakref.finalize(self, _close, self._idle, file).atexit = self.path is not None
+        weakref.finalize(self, self._pool.leave, self._user).atexit = self.path is not None
         try:
             self._open(create)
         except BaseException:
@@ -115,83 +69,34 @@ class Database:
                 self._is_old = True
             else:
                 self.write(schema.upgrade, self.label)
-        self._file.may_blank = self._file.is_writable()
+        self._pool.file.may_blank = self.file.is_writable()
 
     def _start_log(self, sql: Transaction) -> None:
         sql.execute(f"PRAGMA page_size = {schema.PAGE_SIZE}")
         self._patiently(sql, "PRAGMA journal_mode = WAL")
-
-    # Connections
-
-    def _take(self) -> Transaction:
-        self._check_open()
-        frozen = self._file.frozen() if self._was_frozen else None
-        try:
-            sql = self._idle.pop()
-        except IndexError:
-            return self._memory or self._new()  # Ctrl-C can keep `_memory` from being put back
-        if sql.frozen in (None, frozen):
-            return sql
-        sql.close()  # the file has changed, which a connection without locks would not notice
-        return self._new()
 
     def _check_open(self) -> None:
         """SQLite would go on using a deleted file, and acknowledge writes that no one can read."""
         if self._closed:
             raise StorageError(f"{self.label} is closed.")
         try:
-            opened = self._file.as_opened
+            opened = self.file.as_opened
             if not (self.path and opened) or os.path.samestat(opened, self.path.stat()):
                 return
         except FileNotFoundError:
             pass
         except OSError as error:
-            raise self._file.error_for(error) from error
+            raise self.file.error_for(error) from error
         raise StorageError(f"{self.label} was deleted, moved or replaced while open. Reopen it.")
 
-    def _new(self) -> Transaction:
-        # Taking locks creates files beside the store, which a read-only disk forbids. Elsewhere
-        # even readers connect for writing, so that they can remove those files on closing.
-        mode = "mode=rw" if self._file.is_writable() else "mode=ro"
-        if frozen := self._file.frozen():
-            mode, self._was_frozen = "immutable=1", True
-        sql = self._connect(mode)
-        sql.frozen, self._memory = frozen, None if self.path else sql
-        try:
-            sql.executescript(
-                "PRAGMA synchronous = FULL; PRAGMA fullfsync = ON; PRAGMA secure_delete = ON;"
-                f"PRAGMA trusted_schema = OFF; PRAGMA cache_size = -{_READ_CACHE_KIB};"
-                f"PRAGMA wal_autocheckpoint = 0; PRAGMA journal_size_limit = {log.LIMIT};"
-                f"PRAGMA query_only = {self.read_only:d}"
-            )
-        except BaseException:
-            sql.close()
-            raise
-        return sql
-
-    def _connect(self, mode: str) -> Transaction:
-        return sqlite3.connect(
-            f"{self.path.as_uri()}?{mode}" if self.path else "file::memory:",
-            timeout=_READ_TIMEOUT_MS / 1000,
-            isolation_level=None,
-            check_same_thread=False,
-            factory=Transaction,
-            uri=True,
-        )
-
-    def disconnect(self) -> None:
-        """Close the idle connections, unless one of them is the store itself."""
-        if self.path or self._closed:
-            _close(self._idle, self._file)
-
     def close(self) -> None:
-        """Close every connection; one that is in use closes when its transaction ends."""
-        if self.path and self._file.may_blank and not (self._idle or self._closed or self.current):
+        """A connection that is in use closes when its transaction ends."""
+        pool = self._pool
+        if self.path and pool.file.may_blank and not (pool.idle or self._closed or self.current):
             with suppress(StorageError):  # reconnect after a fork, to fold in what children wrote
                 self.read(schema.is_erased)
         self._closed = True
-        with forks.this_thread.lock:
-            self.disconnect()
+        pool.leave(self._user)
 
     # Transactions
 
@@ -230,7 +135,7 @@ class Database:
         return result
 
     def check_writable(self) -> None:
-        if reason := self._file.second_name:
+        if reason := self.file.second_name:
             raise StorageError(f"{self.label} is open read-only, because {reason}")
         if self.read_only:
             raise StorageError(f"{self.label} is open read-only.")
@@ -249,7 +154,8 @@ class Database:
 
     def begin(self, reading: bool = True) -> Transaction:
         """Start this thread's transaction. `_using` shows the locks to hold, and how to end it."""
-        sql = self._current.sql = self._take()
+        self._check_open()
+        sql = self._current.sql = self._pool.take()
         if reading:
             sql.set_waiting(True)
             self.renew(sql)
@@ -260,7 +166,8 @@ class Database:
         sql.rollback()
         sql.execute("BEGIN")
         # Checked each time, since another process may migrate the file.
-        if self._is_old and sql.execute("PRAGMA user_version").fetchone()[0] != sql.format:
+        is_old = self._is_old or sql.format
+        if is_old and sql.execute("PRAGMA user_version").fetchone()[0] != sql.format:
             sql.format = schema.present_as_today(sql, self.label)
             self.renew(sql)
 
@@ -271,15 +178,15 @@ class Database:
                 sql.rollback()
             finally:
                 self._current.sql = None
-                self._idle.append(sql)
+                self._pool.idle.append(sql)
             if self._closed:
                 self.close()
-            if not error and sql.frozen and sql.frozen != self._file.stamp():
+            if not error and sql.frozen and sql.frozen != self.file.stamp():
                 raise StorageError(
                     f"{self.label} changed during a read that could take no lock. Try again."
                 )
         if isinstance(error, sqlite3.Error):
-            raise self._file.error_for(error) from error
+            raise self.file.error_for(error) from error
 
     # Waiting. SQLite's own ignores Ctrl-C, and backs off until a busy writer starves the others.
 
@@ -346,4 +253,4 @@ class Database:
 
     def backup(self, path: str | os.PathLike[str]) -> None:
         """Copy the latest commit to a new file, which appears only once it is whole."""
-        self.read(self._file.back_up, path)
+        self.read(self.file.back_up, path)

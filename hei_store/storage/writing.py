@@ -124,7 +124,8 @@ def _put(tx: Transaction, header: Header, batch: Batch, vectors: Array) -> int:
     # Columns that hold only None are left out, as it is slow to bind.
     given = tuple([column.count(None) < count for column in columns])
     numbers = range(header.next_row, header.next_row + count)
-    sums = checksums.of_new_rows(Batch(*columns), blobs := list(vectors))
+    blobs = list(vectors.astype(header.vector_type.dtype, copy=False))
+    sums = checksums.of_new_rows(Batch(*columns), blobs)
     values = zip(numbers, repeat(header.id), sums, blobs, *compress(columns, given))
     step = _MANY if count >= _MANY and batch.longest <= _SHORT else 1
     with Progress("Writing", count) as bar:

@@ -9,7 +9,7 @@ from hei_store.collection import Collection
 from hei_store.embedding.embedder import Embedder, Fingerprint
 from hei_store.embedding.passages import check_made_by
 from hei_store.model.batches import check_records
-from hei_store.model.checks import Array, as_query
+from hei_store.model.checks import Array, as_query, rounded
 from hei_store.model.config import HEIConfig, Metric
 from hei_store.model.entries import Entry
 from hei_store.model.errors import InputError
@@ -90,11 +90,13 @@ def _checked_count(records: Iterable[Record], config: HEIConfig) -> int:
             check_records([record])
             if record.id in ids:
                 raise InputError("An earlier record has the same id.")
-            size = len(as_query(record.vector, config.metric, dimension))
+            vector = as_query(record.vector, config.metric, dimension)
+            size = rounded(vector[None], config.precision).size
             if dimension is None:
                 config.check_fits(dimension := size, 1)
         except InputError as error:
-            fault = str(error).removeprefix("Row 0: ").replace("The query", "Its vector")
+            fault = str(error).removeprefix("Row 0: ")
+            fault = fault.replace("The query", "Its vector").replace("Row 0 has", "Its vector has")
             raise InputError(f"Record {len(ids) + 1:,}, {record.id!r}: {fault}") from None
         ids.add(record.id)
     return len(ids)

@@ -13,7 +13,7 @@ from tempfile import TemporaryDirectory
 import pytest
 
 from hei_store import Collection, StorageError
-from hei_store.storage import database, schema
+from hei_store.storage import pool, schema
 from tests.formats.make import DELETED, ROWS, record
 from tests.store.stress import FORK, ids_of, in_children, vectors_for
 from tests.synthetic import exact_top
@@ -49,7 +49,7 @@ def format_of(path):
 
 def migrate_until_killed(path, step, delay):
     """Die as the `step`th new kind of statement begins, or `delay` seconds into a commit."""
-    connect, seen, steps = database.Database._connect, set(), count()
+    connect, seen, steps = pool.Pool._connect, set(), count()
 
     def die():
         os.kill(os.getpid(), signal.SIGKILL)
@@ -68,8 +68,8 @@ def migrate_until_killed(path, step, delay):
         sql.set_trace_callback(trace)
         return sql
 
-    database.Database._connect = traced
-    database._READ_CACHE_KIB = 64  # so that uncommitted pages reach the log, as a large file's do
+    pool.Pool._connect = traced
+    pool._READ_CACHE_KIB = 64  # so that uncommitted pages reach the log, as a large file's do
     with Collection(path) as docs:
         docs.count({"n": 1})  # which builds the filter columns
 

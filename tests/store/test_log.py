@@ -10,7 +10,7 @@ import pytest
 
 from hei_store import Collection
 from hei_store.storage import log
-from hei_store.storage.database import Database
+from hei_store.storage.pool import Pool
 from tests.store.stress import FORK, fill
 
 LIMIT = 2**18
@@ -89,7 +89,7 @@ def test_a_long_reader_is_waited_for_once_and_the_log_shrinks_after_it(path, mon
 
 def test_a_commit_that_meets_a_checkpoint_cannot_be_folded_by_it(path, monkeypatch):
     """That would risk SQLite's WAL-reset bug. A rival commits as each checkpoint begins."""
-    connect, outcomes = Database._connect, []
+    connect, outcomes = Pool._connect, []
 
     def rival(statement):
         if "wal_checkpoint" in statement and len(outcomes) < 12:
@@ -104,7 +104,7 @@ def test_a_commit_that_meets_a_checkpoint_cannot_be_folded_by_it(path, monkeypat
         sql.set_trace_callback(rival)
         return sql
 
-    monkeypatch.setattr(Database, "_connect", traced)
+    monkeypatch.setattr(Pool, "_connect", traced)
     with Collection(path) as docs:
         for work in (lambda: longest_log(docs, 30), docs.compact):
             outcomes.clear()
