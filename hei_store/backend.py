@@ -59,8 +59,11 @@ class Backend(Protocol):
     def delete(self, change: Deletion) -> int: ...
     def clear(self) -> None: ...
 
-    def tend(self) -> None:
-        """Take the steps of indexing that are due. Each of the changes above ends with this."""
+    def tend(self, rows: int | None = None) -> None:
+        """Take the steps of indexing that are due. Each of the changes above ends with this.
+
+        After a change to only a few `rows`, the steps are left to the background.
+        """
 
     def namespaces(self) -> list[str]: ...
     def entries(self, namespace: str, wanted: Wanted) -> list[Entry]: ...

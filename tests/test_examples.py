@@ -1,7 +1,12 @@
 import runpy
+import socket
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from pydoc_data.topics import topics
 
+import httpx
 import pytest
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
@@ -19,3 +24,39 @@ def test_the_example_answers_from_pythons_language_reference(name, tmp_path, mon
     assert "ZeroDivisionError" in answer
     assert len(answer) < 100
     assert sources.startswith("Sources: power.txt")
+
+
+@pytest.fixture
+def service(tmp_path):
+    """The address of the example service, once both of its workers have started."""
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        options = ["--app-dir", EXAMPLES, "--workers", "2", "--fd", str(listener.fileno())]
+        patient = ["--timeout-worker-healthcheck", "300", "--no-access-log"]
+        command = [sys.executable, "-m", "uvicorn", "tenants_api:app", *options, *patient]
+        with subprocess.Popen(
+            command, cwd=tmp_path, pass_fds=[listener.fileno()], stderr=subprocess.PIPE, text=True
+        ) as server:
+            try:
+                started = (line for line in server.stderr if "startup complete" in line)
+                assert next(started) and next(started)
+                yield f"http://127.0.0.1:{listener.getsockname()[1]}"
+            finally:
+                server.terminate()
+                server.communicate()
+
+
+def test_the_service_keeps_tenants_apart_under_several_workers(service):
+    def call(method, path, **options):  # on a new connection, which either worker may take
+        return httpx.request(method, service + path, timeout=300, trust_env=False, **options)
+
+    def use(tenant):
+        for edition in range(3):
+            chunks = [f"Shop {tenant} closes at {edition + 5} in the evening.", "Parking is free."]
+            call("PUT", f"/{tenant}/documents/faq", json={"chunks": chunks}).raise_for_status()
+            hits = call("GET", f"/{tenant}/search", params={"question": "When do you shut?"}).json()
+            assert [hit["text"] for hit in hits] == chunks
+
+    with ThreadPoolExecutor(6) as pool:
+        list(pool.map(use, range(12)))
+    assert call("GET", "/nobody/search", params={"question": "Hello?"}).status_code == 404
+    assert call("GET", "/1/search", params={"question": "Hello?", "k": 0}).status_code == 422

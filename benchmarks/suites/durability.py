@@ -72,12 +72,12 @@ def reopen(path: Path, queries: np.ndarray, numba: str = "started", cached: bool
     np.save(path.with_suffix(".npy"), queries)
     command, runs = [sys.executable, "-c", _OPEN, path, path.with_suffix(".npy"), numba], []
     for _ in range(3):
-        with path.open("rb") as file:
-            if cached:
-                while file.read(2**24):
+        for part in (path, *Path(f"{path}-cache").glob("*")):
+            with part.open("rb") as file:
+                while cached and file.read(2**24):
                     pass
-            else:
-                os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+                if not cached:
+                    os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
         taken, memory, times = json.loads(subprocess.check_output(command))
         runs.append(Opened(taken, memory, Timing(np.array(times), []).percentiles))
     return min(runs)
@@ -90,6 +90,10 @@ def _failures(bench: Bench) -> Table:
         stages = Counter(islice(stress.kills(bench.scratch / "killed.hei"), bench.rows(200)))
     struck = ", ".join(f"{stages[stage]} in {stage}" for stage in stress.STAGES)
     table.add(f"{stages.total()} kills of a writer", struck)
+    with stress.lowered_thresholds(), stress.as_if_large(), stress.in_the_background():
+        stages = Counter(islice(stress.kills(bench.scratch / "served.hei"), bench.rows(200)))
+    struck = ", ".join(f"{stages[stage]} in {stage}" for stage in stress.STAGES)
+    table.add("The same with background upkeep, staging and the cache", struck)
     path, duration = bench.scratch / "shared.hei", bench.rows(60)
     with Collection(path) as docs:
         stress.fill(docs, 20_000)
@@ -123,7 +127,7 @@ def _costs(bench: Bench, corpus: Corpus, spare: Corpus) -> Table:
             limit=20,
         )
     table.add("Durable single upsert, ms: p50 / p95 / p99", timing.percentiles, "p50 under 1.5")
-    table.add("The slowest, which seals, ms", float(timing.milliseconds.max()), "")
+    table.add("The slowest, ms", float(timing.milliseconds.max()), "")
     return table
 
 

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from hei_store.core.arrays import Array
+from hei_store.core.arrays import Array, copy_of, zeros
 from hei_store.core.machine.jit import kernel, u64
 from hei_store.model.config import KEY_BITS, MAX_POSTINGS
 from hei_store.model.errors import HEIError
@@ -133,7 +133,7 @@ def merge(*parts: Postings) -> Postings:
     most, total = len(a.keys) + len(b.keys), int(a.offsets[-1]) + int(b.offsets[-1])
     if total > MAX_POSTINGS:
         raise HEIError(f"An index holds at most {MAX_POSTINGS:,} postings of one kind.")
-    slots = np.zeros(total + PADDING, np.uint32)
-    out = Postings(np.empty(most, np.uint64), np.zeros(most + 1, np.uint32), slots)
+    slots = zeros(total + PADDING, np.uint32)
+    out = Postings(zeros(most, np.uint64), zeros(most + 1, np.uint32), slots)
     count = _merge(a, b, out)
-    return Postings(out.keys[:count].copy(), out.offsets[: count + 1].copy(), slots)
+    return Postings(copy_of(out.keys[:count]), copy_of(out.offsets[: count + 1]), slots)

@@ -1,7 +1,7 @@
 """An index at one moment. It never changes, so any number of threads can search it."""
 
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, lru_cache
 from math import comb
@@ -54,6 +54,14 @@ class Hyperedges(NamedTuple):
         pairs = comb(len(generation.pair_atoms.gram), 2)
         lists = PairLists(postings.directory(pairs), postings.slots) if pairs else NO_LISTS
         return cls(start, stop, lists, None if pairs and len(generation.views) == 1 else postings)
+
+    def arrays(self) -> dict[str, Array]:
+        return self.lists._asdict() | (self.keyed._asdict() if self.keyed else {})
+
+    @classmethod
+    def from_arrays(cls, start: int, stop: int, arrays: Mapping[str, Array]) -> Hyperedges:
+        keyed = Postings(*map(arrays.__getitem__, Postings._fields)) if "keys" in arrays else None
+        return cls(start, stop, PairLists(arrays["directory"], arrays["slots"]), keyed)
 
     @property
     def postings(self) -> Postings:

@@ -3,10 +3,12 @@
 import logging
 import os
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from functools import partial
 from typing import Any, Self
 
 from hei_store.core.snapshot import Explanation, Snapshot
+from hei_store.file.background import Background
 from hei_store.index import audit, building, learned
 from hei_store.index.building import Built
 from hei_store.index.searcher import Searcher, Searchers
@@ -22,12 +24,15 @@ from hei_store.model.records import Hit, Record
 from hei_store.model.request import Request
 from hei_store.model.rows import records_of
 from hei_store.retrieval import pipeline
+from hei_store.runtime.threads import pause
 from hei_store.storage import catalog, checksums, entries, rows, writing
 from hei_store.storage.catalog import Header, Shelf
 from hei_store.storage.database import Database, Transaction
 
 _log = logging.getLogger("hei_store")
 _OLDEST = 256  # records among which to look for texts to try a model on
+# A write of fewer rows than this leaves upkeep to the background, unless that is quick anyway.
+SMALL_WRITE, QUICK_BELOW = 1000, 4096
 _LONG_SEARCH = 2500  # candidates for each hit
 
 
@@ -56,6 +61,7 @@ class FileBackend:
         self._shelf = Shelf(database, header)
         self._searchers = Searchers(self._shelf, self.label)
         self._upkeep = Upkeep(self._searchers, self.config)
+        self._background = Background(self.path) if self.path else None
 
     def _create(self, name: str, config: HEIConfig | None) -> Header:
         if self._database.read_only or config is None:
@@ -78,6 +84,9 @@ class FileBackend:
         return twin
 
     def close(self) -> None:
+        self._stop_background()
+        with suppress(StorageError):  # a search may have cached an index just as it was replaced
+            self._upkeep.prune_cache()
         if not self._borrows:
             self._database.close()
             self._searchers.latest = None
@@ -150,7 +159,7 @@ class FileBackend:
         """Call `work` with a `Searcher`. The first call finishes abandoned indexing."""
         if not (self._searchers.latest or self._database.current):
             header = self._shelf.header()
-            if self._upkeep.is_overdue(header):
+            if self._was_abandoned(header):
                 self._tend(header)
         return self._mending(partial(self._searchers.read, work, *arguments))
 
@@ -178,7 +187,7 @@ class FileBackend:
         else:
             header, built = self._shelf.write(commit), None
         if header:
-            self._tend(header, built)
+            self._tend(header, built, rows=count)
         return header is not None
 
     def update(self, change: Update) -> None:
@@ -186,7 +195,7 @@ class FileBackend:
             stored = rows.by_id(tx, header, change.batch.ids)
             return writing.amend(tx, header, change.applied_to(stored))
 
-        self._tend(self._shelf.write(commit))
+        self._tend(self._shelf.write(commit), rows=len(change.batch))
 
     def delete(self, change: Deletion) -> int:
         def commit(tx: Transaction, header: Header) -> tuple[Header, int]:
@@ -203,11 +212,13 @@ class FileBackend:
         for condition in conditions_in(change.filter) if change.filter else ():
             self.count(condition)
         header, deleted = self._mending(lambda: self._shelf.write(commit))
-        self._tend(header)
+        self._tend(header, rows=deleted)
         return deleted
 
     def clear(self) -> None:
+        self._stop_background()
         self._shelf.write(catalog.clear)
+        self._upkeep.prune_cache()
         self._searchers.latest = None
 
     def namespaces(self) -> list[str]:
@@ -225,17 +236,42 @@ class FileBackend:
     def _indexes_now(self) -> bool:
         return not (self.bulk_loads or self.read_only)
 
-    def tend(self) -> None:
-        self._tend(self._shelf.header())
+    def tend(self, rows: int | None = None) -> None:
+        self._tend(self._shelf.header(), rows=rows)
 
-    def _tend(self, header: Header, ready: Built | None = None) -> None:
-        if self._indexes_now and self._upkeep.is_due(header):
-            try:
-                self._mending(partial(self._upkeep.run, ready))
-            except (StorageError, NotFoundError) as error:
-                # The write has committed, so it must not look failed. A later one tries again.
-                self._upkeep.postpone(header)
-                _log.warning("The index was not updated, so searches may be slower: %s", error)
+    def _was_abandoned(self, header: Header, rows: int = 0) -> bool:
+        """Whether steps were long overdue before these `rows`, and no one is taking them."""
+        if not (self._indexes_now and self._upkeep.is_overdue(header, rows)):
+            return False
+        return not (self._background and self._background.is_anyone_at_work())
+
+    def _tend(self, header: Header, ready: Built | None = None, rows: int | None = None) -> None:
+        """Take the steps that are due after a change to so many `rows`."""
+        if not self._indexes_now:
+            return
+        background = self._background
+        if background and (rows is None or rows >= SMALL_WRITE):
+            background.finish()
+            background = None
+        if self._upkeep.is_due(header):
+            is_quick = header.slots < QUICK_BELOW
+            if background and not is_quick and not self._was_abandoned(header, rows or 0):
+                background.start(partial(self._take_steps, header, None))
+            else:
+                self._take_steps(header, ready)
+
+    def _stop_background(self) -> None:
+        if self._background:
+            self._background.stop()
+
+    def _take_steps(self, header: Header, ready: Built | None) -> None:
+        try:
+            self._mending(partial(self._upkeep.run, ready))
+        except (StorageError, NotFoundError) as error:
+            # The write has committed, so it must not look failed. A later one tries again.
+            pause()  # which ends a background step quietly if its handle has closed
+            self._upkeep.postpone(header)
+            _log.warning("The index was not updated, so searches may be slower: %s", error)
 
     def _mending[T](self, work: Callable[[], T]) -> T:
         """If `work` finds the stored index damaged, rebuild it from the records and try again."""
@@ -259,8 +295,10 @@ class FileBackend:
         return self._shelf.read(learned.read_queries)
 
     def compact(self) -> None:
+        self._stop_background()
         while not self._upkeep.relearn():
             pass
+        self._upkeep.sweep(drafts_too=True)
         self._database.vacuum()
 
     def check(self, repair: bool) -> Report:
@@ -279,7 +317,10 @@ class FileBackend:
     def supersede(self, name: str, version: int) -> bool:
         if swapped := self._shelf.write(catalog.supersede, name, version):
             self.name = name
+            self._upkeep.prune_cache()
         return swapped
 
     def drop(self) -> None:
+        self._stop_background()
         self._shelf.write(catalog.drop)
+        self._upkeep.prune_cache()

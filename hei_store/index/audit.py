@@ -4,6 +4,7 @@ import numpy as np
 
 from hei_store.core.postings import Postings
 from hei_store.index import learned
+from hei_store.index.segment import spilling
 from hei_store.index.version import Version
 from hei_store.model.errors import DamagedIndexError
 from hei_store.model.rows import matrix_of
@@ -15,18 +16,19 @@ from hei_store.storage.catalog import Shelf
 def problems(shelf: Shelf) -> tuple[str, ...]:
     """Faults in the index, which a new generation mends."""
     try:
-        shelf.database.read(lambda _: _check(shelf))
+        with spilling(shelf.database, shelf.header()):
+            shelf.database.read(lambda _: _check(shelf))
     except DamagedIndexError as error:
         return (str(error),)
     return ()
 
 
 def _check(shelf: Shelf) -> None:
-    header, numbers = shelf.header(), shelf.read(rows.all_numbers)
+    numbers = rows.all_numbers(shelf.database, header := shelf.header())
     if len(numbers) != header.live:
         raise DamagedIndexError(f"The count is {header.live}, for {len(numbers)} records.")
     shelf.read(learned.read_queries)
-    version = Version(shelf.database, header, None)
+    version = Version(shelf.database, header, None, cache=None)
     snapshot = version.snapshot()
     generation = snapshot.generation
     if not np.array_equal(version.slot_map.rows(snapshot.live_slots()), numbers):

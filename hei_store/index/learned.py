@@ -12,13 +12,14 @@ from hei_store.core.searching.plan import KS
 from hei_store.core.vectors import METRIC_CODES
 from hei_store.index.slots import SlotMap
 from hei_store.model.config import MAX_ATOMS
-from hei_store.storage import blobs
+from hei_store.storage import blobs, places
 from hei_store.storage.blobs import Place
 from hei_store.storage.catalog import Header
 from hei_store.storage.database import Transaction
 
 
-def write_generation(tx: Transaction, header: Header, generation: Generation, base: Array) -> None:
+def arrays_of(generation: Generation, base: Array) -> dict[str, Array]:
+    """`base` has the numbers of the rows that it was learned on."""
     frame = generation.frame
     if len(base) and base[-1] - base[0] == len(base) - 1:  # a run without gaps needs only its first
         base = base[:1]
@@ -27,27 +28,24 @@ def write_generation(tx: Transaction, header: Header, generation: Generation, ba
     arrays["atoms"] = np.array([len(atoms.gram) for atoms in generation.atoms], np.int64)
     for view, atoms in enumerate(generation.atoms):
         arrays |= {f"tiles {view}": atoms.tiles, f"gram {view}": atoms.gram}
-    blobs.write(tx, Place("generations", header.id), arrays)
+    return arrays
 
 
 def read_slot_map(tx: Transaction, header: Header) -> SlotMap:
-    place = Place("generations", header.id)
+    place = places.find(tx, header, "generations")
     base = blobs.read(tx, place, "rows", np.int64)
     unlisted = header.base - 1 if len(base) == 1 else 0
     steps = np.diff(base, prepend=header.first_row - 1, append=header.tail_row - unlisted)
     if len(base) + unlisted != header.base or (steps <= 0).any():
         raise place.damaged("does not fit its collection")
-    return SlotMap.of(
-        np.arange(base[0], base[0] + header.base) if unlisted else base, header.tail_row
-    )
+    if unlisted and steps[-1] == 1:  # the run goes on into the tail
+        return SlotMap(base[:0], int(base[0]))
+    return SlotMap.of(np.arange(header.base) + base[0] if unlisted else base, header.tail_row)
 
 
 def read_generation(tx: Transaction, header: Header) -> Generation:
-    place, config, dimension = (
-        Place("generations", header.id),
-        header.parsed_config(),
-        header.dimension or 0,
-    )
+    place = places.find(tx, header, "generations")
+    config, dimension = header.parsed_config(), header.dimension or 0
     width = round_up(dimension, LINE)
     frame = Frame(
         METRIC_CODES[config.metric],
@@ -84,8 +82,7 @@ def write_calibration(
     """`learned_fit` is the fit when the generation was new, which drift is measured against."""
     curves, cosines = (calibration[0], calibration[1:]) if calibration else ((), ())
     arrays = {"curves": np.array(curves, float), "cosines": np.array([learned_fit, *cosines])}
-    blobs.delete(tx, "calibrations", header.id)
-    blobs.write(tx, Place("calibrations", header.id), arrays)
+    blobs.replace(tx, Place("calibrations", header.id), arrays)
 
 
 def read_calibration(tx: Transaction, header: Header) -> tuple[Calibration | None, float]:
@@ -100,14 +97,13 @@ def read_calibration(tx: Transaction, header: Header) -> tuple[Calibration | Non
     return Calibration(tuple(curves[0].tolist()), *cosines), learned_fit
 
 
-def write_queries(tx: Transaction, header: Header, queries: Array) -> None:
-    blobs.delete(tx, "queries", header.id)
-    blobs.write(tx, Place("queries", header.id), {"vectors": queries})
+def write_queries(tx: Transaction, header: Header, queries: Array | None) -> None:
+    blobs.replace(tx, Place("queries", header.id), {} if queries is None else {"vectors": queries})
 
 
 def read_queries(tx: Transaction, header: Header) -> Array | None:
     """The user's own calibration queries, if they gave any."""
-    if not blobs.ranges(tx, "queries", header.id):
+    if not blobs.exists(tx, Place("queries", header.id)):
         return None
     shape = -1, header.dimension or 0
     return blobs.read(tx, Place("queries", header.id), "vectors", np.float32, shape)

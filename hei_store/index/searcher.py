@@ -25,6 +25,7 @@ from hei_store.retrieval import pipeline
 from hei_store.retrieval.ranking import Found, Rankings, best_distinct, hits_of, with_groups
 from hei_store.runtime import forks
 from hei_store.storage import rows
+from hei_store.storage.cache import Cache
 from hei_store.storage.catalog import Header, Shelf
 from hei_store.storage.database import Transaction
 
@@ -36,6 +37,7 @@ class Searchers:
 
     def __init__(self, shelf: Shelf, label: str) -> None:
         self.shelf, self._database, self._label = shelf, shelf.database, label
+        self.cache = Cache(shelf.database)
         self.latest: Searcher | None = None
         self._distrusted: int | None = None  # a generation whose stored index proved damaged
         self._lock = threading.RLock()  # held only inside transactions, so never across a fork
@@ -60,6 +62,8 @@ class Searchers:
         return result
 
     def _searcher(self, tx: Transaction, renew: bool) -> Searcher:
+        if self._database.mapping_is_stale():
+            self.latest = None
         latest = self.latest
         if latest and latest.version.header.sequence == tx.sequence_of(self.shelf.id):
             return latest
@@ -78,7 +82,8 @@ class Searchers:
         if earlier and _epoch(earlier.header) != _epoch(header):
             self.latest = latest = earlier = None
         trusted = header.generation != self._distrusted
-        searcher = Searcher(Version(self._database, header, earlier, trusted), self._label)
+        version = Version(self._database, header, earlier, self.cache, trusted)
+        searcher = Searcher(version, self._label)
         if not is_older:  # as is a search from within a transaction that began earlier
             self.latest = searcher
         return searcher

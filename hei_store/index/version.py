@@ -2,7 +2,8 @@
 
 import threading
 from collections.abc import Iterable, Iterator, Sequence
-from functools import partial
+from dataclasses import replace
+from functools import partial, reduce
 from typing import Any
 
 import numpy as np
@@ -23,7 +24,9 @@ from hei_store.model.checks import Array
 from hei_store.model.errors import DamagedIndexError
 from hei_store.model.filters import Condition, Field, canonical
 from hei_store.model.rows import Page, Row, matrix_of
+from hei_store.runtime.threads import page_size
 from hei_store.storage import catalog, rows
+from hei_store.storage.cache import Cache
 from hei_store.storage.catalog import Header
 from hei_store.storage.database import Database
 from hei_store.storage.rows import Heading
@@ -34,21 +37,31 @@ PAGE = 4096  # rows read at a time
 class Version:
     """A generation, its segments, the tail of rows that no segment has yet, and the live slots.
 
-    Use it only in a transaction that sees its commit. The vectors, the words and each filter column
-    load on first use. A later version inherits what is loaded, and reads only what changed.
+    The vectors, the words and each filter column load on first use. A later version inherits what
+    is loaded, and reads only what changed. Search it only in a transaction that sees its commit.
+    Outside one, as background upkeep reads it, rows that have been deleted since are left out.
     """
 
     def __init__(
-        self, database: Database, header: Header, earlier: Version | None, trusted: bool = True
+        self,
+        database: Database,
+        header: Header,
+        earlier: Version | None,
+        cache: Cache | None,
+        trusted: bool = True,
     ) -> None:
         """`earlier` is of the same generation. Unless `trusted`, the stored index is not used."""
-        self.database, self.header = database, header
+        self.database, self.header, self._cache = database, header, cache
         self.is_stored: bool = trusted and bool(header.learned)
         self._lock: threading.RLock = earlier._lock if earlier else threading.RLock()
         self.slot_map: SlotMap = earlier.slot_map if earlier else self._read_slot_map()
         self.size = self.slot_map.slots_before(header.next_row)
         self.segments: list[Segment] = self._read_segments(earlier.segments if earlier else [])
         self.live = self._read_live(earlier)
+        first = self.segments[0] if self.segments else None
+        if earlier and first and first.is_mapped and earlier._first_stop != first.stop:
+            earlier = None  # its private rows are now in a file that can be mapped
+        self._first_stop: int = first.stop if first else 0
         self.loaded_snapshot: Snapshot | None = None
         self._room: Codes | None = None  # the codes and space for more, shared with later versions
         # The keyword index, a bitmap of slots, and the number of words in those.
@@ -68,7 +81,7 @@ class Version:
     def _read_slot_map(self) -> SlotMap:
         if self.is_stored:
             return self.database.read(learned.read_slot_map, self.header)
-        return SlotMap.of(self.database.read(rows.all_numbers, self.header), self.header.next_row)
+        return SlotMap.of(rows.all_numbers(self.database, self.header), self.header.next_row)
 
     def _read_segments(self, known: list[Segment]) -> list[Segment]:
         if not self.is_stored:
@@ -79,7 +92,10 @@ class Version:
             len(spans) <= 2 and edges[-1] == self.header.sealed <= self.size
         ):
             raise DamagedIndexError("The segments table does not fit its collection.")
-        return [held.get(span) or Segment(self.database, self.header.id, span) for span in spans]
+        return [
+            held.get(span) or Segment(self.database, self.header, span, self._cache)
+            for span in spans
+        ]
 
     def _read_live(self, earlier: Version | None) -> Allowed:
         old, known = (earlier.live.bitmap, earlier.size) if earlier else (pack(NO_SLOTS), 0)
@@ -88,16 +104,17 @@ class Version:
         fresh[: known % 64] = unpack(old[whole:], known % 64)
         bitmap = np.concatenate([old[:whole], pack(fresh)])
         if earlier or self.is_stored:
-            since = earlier.header.sequence if earlier else 0
-            gone = self.database.read(rows.listed_since, self.header, "tombstones", since)
-            if len(gone):
-                bitmap &= ~bitmap_of(
-                    self.slot_map.slots(gone[gone < self.header.next_row]), self.size
-                )
+            bitmap = self._without_deleted(bitmap, earlier.header.sequence if earlier else 0)
         live, records = Allowed.of(bitmap), self.header.live
         if self.is_stored and live.size != records:
             raise DamagedIndexError(f"The index has {live.size} rows for {records} records.")
         return live
+
+    def _without_deleted(self, bitmap: Array, since: int) -> Array:
+        gone = self.database.read(rows.listed_since, self.header, "tombstones", since)
+        if len(gone := gone[gone < self.header.next_row]):
+            bitmap = bitmap & ~bitmap_of(self.slot_map.slots(gone), self.size)
+        return bitmap
 
     # Records
 
@@ -119,7 +136,7 @@ class Version:
         """The live rows of a range of slots, a page at a time, with their slots."""
         row, end = self.slot_map.rows(np.array([start, stop or self.size])).tolist()
         while row < end:
-            page = self.database.read(rows.page, headings, row, end, PAGE)
+            page = self.database.read(rows.page, headings, row, end, page_size(PAGE))
             if not len(page.numbers):
                 return
             if len(slots := self.slot_map.slots(page.numbers)) != len(page.numbers):
@@ -129,12 +146,12 @@ class Version:
 
     def pages_of(self, headings: Sequence[Heading], slots: Array) -> Iterator[tuple[Array, Page]]:
         """`pages` for these ascending, live slots."""
-        for start in range(0, len(slots), PAGE):
-            numbers = self.slot_map.rows(part := slots[start : start + PAGE]).tolist()
+        for start in range(0, len(slots), step := page_size(PAGE, scattered=True)):
+            numbers = self.slot_map.rows(slots[start : start + step]).tolist()
             page = self.database.read(rows.page_of, headings, numbers)
-            if len(page.numbers) != len(part):
+            if len(page.numbers) != len(numbers) and self.database.current:
                 raise DamagedIndexError("The index lists a row that the records lack.")
-            yield part, page
+            yield self.slot_map.slots(page.numbers), page
 
     def amended_since(self, sequence: int, stop: int) -> Array:
         """The live slots before `stop` whose metadata has changed since that commit, ascending."""
@@ -151,16 +168,25 @@ class Version:
         with self._lock:
             return self.loaded_snapshot or self._load_snapshot(None)
 
+    def surviving_snapshot(self) -> Snapshot:
+        """`snapshot` without the rows that were deleted while it loaded, and so have no codes."""
+        snapshot = self.snapshot()
+        live = self._without_deleted(self.live.bitmap, self.header.sequence)
+        return snapshot if live is self.live.bitmap else replace(snapshot, live=Allowed.of(live))
+
     def _load_snapshot(self, earlier: Version | None) -> Snapshot:
         header, read = self.header, self.database.read
         old, room = (earlier.loaded_snapshot, earlier._room) if earlier else (None, None)
         if old is None or room is None:
             generation = self._read_generation()
-            old = Snapshot(generation, room := generation.allocate(0), self.live, [])
+            room, stop = generation.allocate(0), 0
+            if self.segments and self.segments[0].is_mapped:
+                room, stop = self.segments[0].mapped_codes(generation), self._first_stop
+            old = Snapshot(generation, room.part(slice(stop)), self.live, [])
         generation, calibration = old.generation, old.calibration
         if self.size > len(room.terms):
             # Spare room costs memory up to the next huge page, so it waits until rows arrive.
-            room = generation.allocate(2 * self.size if old.size else self.size + PAGE)
+            room = generation.allocate(self.size + (self.size if earlier else min(self.size, PAGE)))
             room.fill(slice(old.size), old.codes)
         held, hyperedges = {(lists.start, lists.stop): lists for lists in old.segments}, []
         for segment in self.segments:
@@ -193,14 +219,16 @@ class Version:
         with self._lock:
             parts, counted, total = self._words
             if counted is not self.live.bitmap:
-                for segment in () if parts else self.segments:
-                    parts = words.extended(parts, segment.postings("words"), *segment.span[:2])
+                if self.segments and not parts:
+                    parts = reduce(words.extended, (s.words() for s in self.segments), parts)
+                    counted = Allowed.every(self.sealed).bitmap
+                    total = sum(int(part.lengths.sum()) for part in parts)
                 if (start := parts[-1].start + len(parts[-1].lengths) if parts else 0) < self.size:
                     pages = self.pages(["text"], start)
                     tail = postings.merge(
                         *(words.invert(page.text, slots) for slots, page in pages)
                     )
-                    parts = words.extended(parts, tail, start, self.size)
+                    parts = words.extended(parts, words.part_of(tail, start, self.size))
                 live, was = self.live.bitmap, np.zeros_like(self.live.bitmap)
                 was[: len(counted)] = counted
                 total += words.length_of(parts, live & ~was) - words.length_of(parts, was & ~live)

@@ -128,11 +128,18 @@ def invert(texts: Sequence[str | None], slots: Array) -> Postings:
     return by_rank._replace(keys=keys)
 
 
-def extended(parts: Sequence[Words], later: Postings, start: int, stop: int) -> list[Words]:
-    """Add the postings of the next slots. Parts of like size are merged, so there are few."""
-    slots = later.slots[: later.offsets[-1]] - np.uint32(start)
-    lengths = np.bincount(slots, minlength=stop - start).astype(np.uint32)
-    *kept, last = *parts, Words(later, start, lengths)
+def part_of(lists: Postings, start: int, stop: int) -> Words:
+    """The keyword index of a range of slots, from its posting lists."""
+    lengths, slots = np.zeros(stop - start, np.uint32), lists.slots[: lists.offsets[-1]]
+    for first in range(0, len(slots), _AT_ONCE):
+        some = slots[first : first + _AT_ONCE] - np.uint32(start)
+        lengths += np.bincount(some, minlength=stop - start).astype(np.uint32)
+    return Words(lists, start, lengths)
+
+
+def extended(parts: Sequence[Words], last: Words) -> list[Words]:
+    """Add the next slots. Parts of like size are merged, so there are few."""
+    kept = list(parts)
     while kept and len(kept[-1].postings.slots) < 4 * len(last.postings.slots):
         lists, start, lengths = kept.pop()
         last = Words(postings.merge(lists, last.postings), start, np.append(lengths, last.lengths))

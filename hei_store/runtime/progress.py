@@ -23,7 +23,7 @@ class Progress:
 
     def __init__(self, what: str, total: int) -> None:
         self._what, self._total, self._done = what, total, 0
-        self._due = time.monotonic() + DELAY
+        self._due = time.monotonic() + DELAY if total else float("inf")
         self._bar: Any = None
 
     def update(self, more: int) -> None:

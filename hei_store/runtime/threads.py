@@ -2,6 +2,7 @@
 
 import os
 import threading
+import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import CancelledError, ThreadPoolExecutor
 from contextlib import contextmanager
@@ -10,10 +11,12 @@ from typing import Any
 import numba
 
 _CORES = os.cpu_count() or 1
+_BACKGROUND_PAGE, _REST = 1024, 0.004  # rows, and seconds; a waiting writer tries more often
 
 
 class _Thread(threading.local):
-    abandoned = threading.Event()  # never set, except on the threads of `helpers`
+    abandoned = threading.Event()  # never set, except for `helpers` and `in_background`
+    is_background = False
 
 
 _thread = _Thread()
@@ -22,12 +25,34 @@ _thread = _Thread()
 def _allowed() -> int:
     """How many threads to use. Once the main thread has ended, Python's pools refuse work."""
     allowed: int = min(numba.config.NUMBA_NUM_THREADS, _CORES)
-    return allowed if threading.main_thread().is_alive() else 1
+    return allowed if threading.main_thread().is_alive() and not _thread.is_background else 1
 
 
-def stop_if_abandoned() -> None:
+@contextmanager
+def in_background(abandoned: threading.Event) -> Iterator[None]:
+    """Work on this thread alone, in steps short enough not to hold up the program's own."""
+    _thread.abandoned, _thread.is_background = abandoned, True
+    try:
+        yield
+    finally:
+        del _thread.abandoned, _thread.is_background
+
+
+def is_background() -> bool:
+    return _thread.is_background
+
+
+def page_size(usual: int, scattered: bool = False) -> int:
+    """How many rows to read in one transaction. Rows that lie apart take longer."""
+    return _BACKGROUND_PAGE // (8 if scattered else 1) if _thread.is_background else usual
+
+
+def pause() -> None:
+    """Stop if the work is abandoned. In the background, give up the GIL and the write lock."""
     if _thread.abandoned.is_set():
         raise CancelledError
+    if _thread.is_background:
+        time.sleep(_REST)
 
 
 def in_chunks[T](count: int, size: int, work: Callable[[slice], T]) -> list[T]:

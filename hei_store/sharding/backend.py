@@ -30,9 +30,10 @@ from hei_store.retrieval import pipeline
 from hei_store.retrieval.ranking import Rankings
 from hei_store.sharding import calls
 from hei_store.sharding.coordinator import SUFFIX, Coordinator
-from hei_store.sharding.shard_file import ShardFile
+from hei_store.sharding.shard_file import ShardFile, unpacked
 
 _RemoteCoordinator = ray.remote(Coordinator)
+_USUAL_RECORD = 1500  # bytes beside its vector
 
 
 class ShardedBackend:
@@ -101,13 +102,13 @@ class ShardedBackend:
         return self._call(work, *arguments)
 
     def _gather[T](
-        self, work: Callable[..., T], *arguments: Any, first_only: bool = False
+        self, work: Callable[..., T], *arguments: Any, first_only: bool = False, size: int = 0
     ) -> list[T]:
         """Each shard's answer. If they are restarting or moving rows, the coordinator asks them."""
         self._check_open()
         call = calls.packed(work, *arguments)
         try:
-            return self._shards.read(call, first_only)
+            return self._shards.read(call, first_only, size)
         except StorageError:
             pass
         self._shards, answers = self._call(Coordinator.read, call, first_only)
@@ -170,9 +171,11 @@ class ShardedBackend:
         if request.text is not None and request.mode in ("keyword", "hybrid"):
             counted = self._gather(ShardFile.word_statistics, words.question_keys(request.text))
             known = Statistics(*map(sum, zip(*counted, strict=True)))  # type: ignore[arg-type]
+        rows = request.depth * (2 if request.mode == "hybrid" else 1)
+        size = rows * (4 * (self._terms.dimension or 0) + _USUAL_RECORD)
         # A reranker stays with its caller.
-        parts = self._gather(ShardFile.rankings, replace(request, rerank=None), known)
-        return pipeline.finish(request, Rankings.merged(parts, request.depth))
+        parts = self._gather(ShardFile.rankings, replace(request, rerank=None), known, size=size)
+        return pipeline.finish(request, Rankings.merged([*map(unpacked, parts)], request.depth))
 
     def explain(self, request: Request) -> Explanation:
         """The shards' plans, and their rows at each stage added up."""
@@ -201,30 +204,30 @@ class ShardedBackend:
                 return False
             self._terms.check_dimension(self.label, dimension, "row 0")
         self._change(Coordinator.write, change._replace(model=None))
-        self.tend()
+        self.tend(len(change.batch))
         return True
 
     def update(self, change: Update) -> None:
         self._change(Coordinator.update, change)
-        self.tend()
+        self.tend(len(change.batch))
 
     def delete(self, change: Deletion) -> int:
         counts = self._change(Coordinator.on_all, ShardFile.delete, change)
-        self.tend()
+        self.tend(sum(counts))
         return sum(counts)
 
     def clear(self) -> None:
         self._change(Coordinator.clear)
 
-    def tend(self) -> None:
+    def tend(self, rows: int | None = None) -> None:
         if self.bulk_loads or self.read_only:
             return
         try:
             try:
                 self._check_open()
-                self._shards.maintain(ShardFile.tend)
+                self._shards.maintain(ShardFile.tend, rows)
             except StorageError:
-                self._maintain(ShardFile.tend)
+                self._maintain(ShardFile.tend, rows)
         except StorageError as error:  # the write has committed, so it must not look failed
             logging.getLogger("hei_store").warning("The index was not updated: %s", error)
 

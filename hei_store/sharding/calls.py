@@ -38,10 +38,11 @@ def running() -> dict[str, Actor]:
     return found
 
 
-def results(replies: Sequence[Any], label: str) -> list[Any]:
+def results(replies: Sequence[Any], label: str, each: int = 1) -> list[Any]:
     """Wait for every reply, even after a failure, so that no work is left in flight.
 
-    An actor's own error is raised as it is. `label` names the actor that failed, by `{index}`.
+    An actor's own error is raised as it is. `label` names the actor that failed, by `{index}`,
+    where `each` actor has so many of the replies.
     """
     values: list[Any] = []
     try:
@@ -51,7 +52,7 @@ def results(replies: Sequence[Any], label: str) -> list[Any]:
         ray.wait(list(replies), num_returns=len(replies), fetch_local=False)
         if isinstance(error, RayTaskError) and not isinstance(error.cause, RayError):
             raise error.cause from None
-        who = label.replace("{index}", str(len(values)))
+        who = label.replace("{index}", str(len(values) // each))
         raise StorageError(f"{who} is down. Try again once it is back. Ray says: {error}") from None
     return values
 

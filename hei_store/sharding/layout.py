@@ -8,6 +8,7 @@ import hashlib
 import os
 import re
 import secrets
+import shutil
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -19,7 +20,7 @@ from hei_store.runtime.staging import fsync_folder
 from hei_store.sharding import calls
 
 _MARKER = re.compile(r"([0-9a-f]{8})-(\d+)-of-(\d+)\.ready")
-_OURS = re.compile(rf"{_MARKER.pattern}|[0-9a-f]{{8}}-\d+-shard-\d+-of-\d+\.hei(-wal|-shm)?")
+_OURS = re.compile(rf"{_MARKER.pattern}|[0-9a-f]{{8}}-\d+-shard-\d+-of-\d+\.hei(-[a-z]+)?")
 
 
 def home_of(key: str, source: str | None, shards: int) -> int:
@@ -135,4 +136,7 @@ def _mark(folder: Path, layout: Layout) -> None:
 
 def _remove(folder: Path, names: list[str]) -> None:
     for name in names:
-        (folder / name).unlink(missing_ok=True)
+        if (folder / name).is_dir():  # a shard's cache
+            shutil.rmtree(folder / name, ignore_errors=True)
+        else:
+            (folder / name).unlink(missing_ok=True)

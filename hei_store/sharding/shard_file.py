@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from contextvars import ContextVar
 from pathlib import Path
+from typing import Any
 
 from hei_store.core.searching.bm25 import Statistics
 from hei_store.file.backend import FileBackend
@@ -12,13 +13,16 @@ from hei_store.model.changes import Deletion, Update, Write
 from hei_store.model.checks import Array
 from hei_store.model.entries import Entry, Wanted
 from hei_store.model.info import Terms
+from hei_store.model.records import Record
 from hei_store.model.request import Request
-from hei_store.model.rows import matrix_of
+from hei_store.model.rows import Row, VectorType, matrix_of
 from hei_store.retrieval.ranking import Found, Rankings
 from hei_store.storage import catalog, rows
 
 _LEAVING = "sharding/leaving"  # ids that a write in progress is putting on another shard
 _PAGE = 8192
+# Plain tuples, which are pickled many times as fast as named ones and arrays.
+type PackedRankings = tuple[list[list[Any]], dict[str, tuple[Record, ...]], VectorType]
 
 
 class ShardFile(FileBackend):
@@ -34,9 +38,13 @@ class ShardFile(FileBackend):
     def word_statistics(self, keys: Array) -> Statistics:
         return self._read(Searcher.word_statistics, keys)
 
-    def rankings(self, request: Request, known: Statistics | None) -> Rankings:
-        dense, keyword, windows = self._read(Searcher.rankings, request, known)
-        return Rankings(list(map(_light, dense)), list(map(_light, keyword)), windows)
+    def rankings(self, request: Request, known: Statistics | None) -> PackedRankings:
+        def rank(searcher: Searcher) -> PackedRankings:
+            dense, keyword, windows = searcher.rankings(request, known)
+            plain = [[(f.score, tuple(f.row), f.group) for f in of] for of in (dense, keyword)]
+            return plain, windows, searcher.version.header.vector_type
+
+        return self._read(rank)
 
     # Writing
 
@@ -89,6 +97,11 @@ class ShardFile(FileBackend):
         self.backup(Path(folder, self.path.name))
 
 
-def _light(found: Found) -> Found:
-    """Without the row's second copy of the vector."""
-    return found._replace(row=found.row._replace(vector=b""))
+def unpacked(rankings: PackedRankings) -> Rankings:
+    def found(ranking: list[Any]) -> list[Found]:
+        matrix = matrix_of([row[-1] for _, row, _ in ranking], stored)
+        pairs = zip(ranking, matrix, strict=True)
+        return [Found(score, Row(*row), vector, group) for (score, row, group), vector in pairs]
+
+    (dense, keyword), windows, stored = rankings
+    return Rankings(found(dense), found(keyword), windows)

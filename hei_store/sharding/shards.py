@@ -10,6 +10,7 @@ import pickle
 import secrets
 import threading
 from collections.abc import Callable, Iterable, Sequence
+from itertools import batched
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -22,6 +23,8 @@ from hei_store.sharding.layout import Layout
 from hei_store.sharding.shard_file import ShardFile
 
 _THREADS = 8  # few, as each keeps its own scratch memory for searching
+# Ray sends a result of over 100 kB by way of its object store, which takes milliseconds longer.
+_INLINE, _MOST_PARTS = 80_000, 32
 
 
 class _State(NamedTuple):
@@ -62,12 +65,15 @@ class _Shard:
             self._check(self._state.term == term)
             return self.run(call)
 
-    def read(self, call: bytes) -> tuple[str | None, bytes]:
+    def read(self, call: bytes, parts: int) -> Any:
+        """The term and a reply, which is cut into so many `parts`."""
         state = self._state
         self._check(state.settled)
         reply = self.run(call)
         self._check(self._state is state)
-        return state.term, reply
+        step = len(reply) // parts + 1
+        cut = [(state.term, reply[at * step : (at + 1) * step]) for at in range(parts)]
+        return cut if parts > 1 else cut[0]
 
     def run(self, call: bytes) -> bytes:
         """The result is pickled here, since Ray would deliver its arrays read-only."""
@@ -120,12 +126,20 @@ class Shards:
         replies = self._results(actor.write.remote(self._term, call) for actor, call in pairs)
         return list(map(pickle.loads, replies))
 
-    def read(self, call: bytes, first_only: bool) -> list[Any]:
+    def read(self, call: bytes, first_only: bool, size: int = 0) -> list[Any]:
+        """`size` is about how many bytes each shard will answer with."""
         actors = self._actors[:1] if first_only else self._actors
-        replies = self._results(actor.read.remote(call) for actor in actors)
+        if (parts := min(size // _INLINE + 1, _MOST_PARTS)) == 1:
+            sent = [actor.read.remote(call, 1) for actor in actors]
+        else:
+            sent = [
+                r for a in actors for r in a.read.options(num_returns=parts).remote(call, parts)
+            ]
+        replies = calls.results(sent, f"Shard {{index}} of {self._folder}", parts)
         if len({term for term, _ in replies}) > 1:
             raise StorageError(f"Rows of {self._folder} moved during a read. Try again.")
-        return [pickle.loads(reply) for _, reply in replies]
+        whole = batched((part for _, part in replies), parts, strict=True)
+        return [pickle.loads(b"".join(reply)) for reply in whole]
 
     def maintain[T](self, work: Callable[..., T], *arguments: Any) -> list[T]:
         """For work that changes no record, and so needs no term."""

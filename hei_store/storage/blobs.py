@@ -1,7 +1,7 @@
 """The tables that hold the index: named arrays for a range of slots, in checksummed pieces."""
 
 import zlib
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from sqlite3 import Connection, DatabaseError
 from typing import Any, Literal, NamedTuple
 
@@ -22,7 +22,7 @@ class Place(NamedTuple):
     """Where a set of arrays is kept. Those that concern no range of slots use 0 to 0."""
 
     table: Table
-    collection: int
+    parcel: int  # see `places`; for calibrations and queries, the collection's id
     start: int = 0
     stop: int = 0
 
@@ -36,19 +36,31 @@ def _checksum(place: Place, name: str, at: int, size: int, data: bytes | memoryv
     return zlib.crc32(data, zlib.crc32("/".join(map(str, (*place, name, at, size))).encode()))
 
 
-def write(sql: Connection, place: Place, arrays: Mapping[str, Array]) -> None:
+class Piece(NamedTuple):
+    place: Place
+    name: str
+    at: int
+    size: int  # of the whole array
+    data: memoryview
+
+
+def pieces(place: Place, arrays: Mapping[str, Array]) -> Iterator[Piece]:
     step = _SMALL_PIECE if place.table == "columns" else _PIECE
     for name, array in arrays.items():
         data = np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
-        size = len(data)
-        pieces = ((at, data[at : at + step]) for at in range(0, size or 1, step))
-        sql.executemany(
-            f"INSERT INTO {place.table} VALUES (?, ?, ?, ?, ?, ?, ?, ?)",
-            (
-                (*place[1:], name, at, size, _checksum(place, name, at, size, piece), piece)
-                for at, piece in pieces
-            ),
-        )
+        for at in range(0, len(data) or 1, step):
+            yield Piece(place, name, at, len(data), data[at : at + step])
+
+
+def insert(sql: Connection, new: Iterable[Piece]) -> None:
+    for piece in new:
+        values = *piece.place[1:], *piece[1:-1], _checksum(*piece), piece.data
+        sql.execute(f"INSERT INTO {piece.place.table} VALUES (?, ?, ?, ?, ?, ?, ?, ?)", values)
+
+
+def replace(sql: Connection, place: Place, arrays: Mapping[str, Array]) -> None:
+    delete(sql, place)
+    insert(sql, pieces(place, arrays))
 
 
 def _joined(
@@ -78,15 +90,24 @@ def _joined(
     return out
 
 
-def read_into(sql: Connection, place: Place, name: str, out: Array) -> None:
-    """Fill a contiguous array, which must be exactly as large as what was stored."""
-    _joined(sql, place, name, out.reshape(-1).view(np.uint8))
+def load(database: Database, place: Place, name: str, out: Array | None = None) -> Array:
+    """An array's bytes, or fill `out` with them. Outside a transaction it takes many short ones."""
+    out, first = None if out is None else out.reshape(-1).view(np.uint8), 0
+    while True:
+        out = database.read(_joined, place, name, out, first, first := first + 8 * _PIECE)
+        if first >= len(out):
+            return out
 
 
 def read(
     sql: Connection, place: Place, name: str, dtype: DTypeLike, shape: tuple[int, ...] = (-1,)
 ) -> Array:
-    data = _joined(sql, place, name, None)
+    return typed(_joined(sql, place, name, None), place, name, dtype, shape)
+
+
+def typed(
+    data: Array, place: Place, name: str, dtype: DTypeLike, shape: tuple[int, ...] = (-1,)
+) -> Array:
     try:
         return data.view(dtype).reshape(shape)
     except ValueError:
@@ -121,12 +142,19 @@ class Paged:
         return self._array[at]
 
 
-def ranges(sql: Connection, table: Table, collection: int) -> list[tuple[int, int]]:
-    statement = f"SELECT DISTINCT start, stop FROM {table} WHERE collection = ? ORDER BY start"
-    return sql.execute(statement, (collection,)).fetchall()
+def exists(sql: Connection, place: Place) -> bool:
+    statement = f"SELECT 1 FROM {place.table} WHERE collection = ? LIMIT 1"
+    return bool(sql.execute(statement, (place.parcel,)).fetchall())
 
 
-def delete(sql: Connection, table: Table, collection: int, start: int | None = None) -> None:
-    """Delete a collection's arrays, or only those whose range begins at or after `start`."""
-    later, values = ("", ()) if start is None else ("AND start >= ?", (start,))
-    sql.execute(f"DELETE FROM {table} WHERE collection = ? {later}", (collection, *values))
+def delete(sql: Connection, place: Place, most: int = 2**62) -> int:
+    """Delete pieces until `most` bytes have gone, and return how many did."""
+    ours = "collection = ? AND start = ? AND stop = ?"
+    statement = f"SELECT rowid, length(data) FROM {place.table} WHERE {ours} LIMIT ?"
+    gone = 0
+    while found := sql.execute(statement, (*place[1:], 64)).fetchall():
+        for rowid, size in found:
+            sql.execute(f"DELETE FROM {place.table} WHERE rowid = ?", (rowid,))
+            if (gone := gone + (size or 0)) >= most:
+                return gone
+    return gone

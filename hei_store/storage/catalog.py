@@ -163,7 +163,10 @@ def clear(tx: Transaction, header: Header) -> None:
     """Remove the records, the index and the bookkeeping. The terms stay."""
     tx.widen_cache()
     tables = "records", "documents", "tombstones", "amendments", "entries", "segments"
-    for table in (*tables, *get_args(blobs.Table)):
+    parcels = "SELECT parcel FROM places WHERE collection = ?1 UNION SELECT ?1"
+    for table in get_args(blobs.Table):
+        tx.execute(f"DELETE FROM {table} WHERE collection IN ({parcels})", (header.id,))
+    for table in (*tables, "places"):
         tx.execute(f"DELETE FROM {table} WHERE collection = ?", (header.id,))
     changes = header.changes + header.live
     emptied = header._replace(live=0, changes=changes, calibrated_at=changes)

@@ -12,7 +12,7 @@ import sqlite3
 import threading
 import time
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext, suppress
 from typing import Any
 
@@ -20,11 +20,46 @@ from hei_store.model.errors import InputError, NotFoundError, StorageError
 from hei_store.runtime import forks
 from hei_store.storage import log, schema
 from hei_store.storage.disk import StoreFile
-from hei_store.storage.pool import Transaction as Transaction
-from hei_store.storage.pool import pool_for
+from hei_store.storage.pool import READ_CACHE_KIB, READ_TIMEOUT_MS, Connection, pool_for
 
+_WRITE_CACHE_KIB = 65_536
+_CHUNK = 500  # values in one statement; well under the lowest limit that SQLite has shipped with
 _LONG_WAIT = 30.0  # seconds, after which a writer says what it is waiting for
 _logger = logging.getLogger("hei_store")
+
+
+class Transaction(Connection):
+    """A connection while it is in use. Outside this package it is only passed along."""
+
+    format = 0  # the format that its temporary views were made for, if the file is an older one
+    waits: bool | None = True  # whether SQLite itself waits for locks; None if unknown
+    widened = False  # whether it has the larger cache of a large write
+
+    def set_waiting(self, waits: bool) -> None:
+        """Setting a pragma is slow, so it is done only on changing between reading and writing."""
+        if self.waits is not waits:
+            self.waits = None
+            self.execute(f"PRAGMA busy_timeout = {READ_TIMEOUT_MS * waits}")
+            self.waits = waits
+
+    def widen_cache(self, wide: bool = True) -> None:
+        """Give the rest of a large write room for the pages that it keeps going back to."""
+        self.widened = wide
+        self.execute(f"PRAGMA cache_size = -{_WRITE_CACHE_KIB if wide else READ_CACHE_KIB}")
+
+    def for_each_of(self, statement: str, fixed: Sequence[Any], values: Sequence[Any]) -> list[Any]:
+        """Run `statement`, whose `{}` stands for `values` and follows the `fixed` parameters."""
+        rows: list[Any] = []
+        for start in range(0, len(values), _CHUNK):
+            chunk = values[start : start + _CHUNK]
+            rows += self.execute(statement.format(",".join("?" * len(chunk))), (*fixed, *chunk))
+        return rows
+
+    def sequence_of(self, collection: int) -> int | None:
+        """The number of the collection's commit that this transaction sees."""
+        statement = "SELECT sequence FROM collections WHERE id = ?"
+        row = self.execute(statement, (collection,)).fetchone()
+        return row[0] if row else None
 
 
 class _Current(threading.local):
@@ -43,9 +78,10 @@ class Database:
         self.read_only = read_only or not file.is_writable()
         self.turn = nullcontext() if self.path else threading.RLock()
         self._log = self.path and log.Log(self.path)
-        self._pool, self._user = pool_for(file, self.read_only), object()
+        self._pool, self._user = pool_for(file, self.read_only, Transaction), object()
         self._pool.users.add(self._user)
         self._current = _Current()
+        self.mapped: dict[str, tuple[str, os.stat_result]] = {}  # by kind, the cache's files in use
         self._closed = False
         self._is_old = False  # whether it has an older format, and we may not migrate it
         # So that a program which never calls `close` still leaves one whole file.
@@ -75,6 +111,18 @@ class Database:
         sql.execute(f"PRAGMA page_size = {schema.PAGE_SIZE}")
         self._patiently(sql, "PRAGMA journal_mode = WAL")
 
+    def _take(self) -> Transaction:
+        self._check_open()
+        frozen = self.file.frozen() if self._pool.was_frozen else None
+        try:
+            sql = self._pool.idle.pop()
+        except IndexError:
+            return self._pool.new()
+        if sql.frozen in (None, frozen):
+            return sql
+        sql.close()  # the file has changed, which a connection without locks would not notice
+        return self._pool.new()
+
     def _check_open(self) -> None:
         """SQLite would go on using a deleted file, and acknowledge writes that no one can read."""
         if self._closed:
@@ -88,6 +136,19 @@ class Database:
         except OSError as error:
             raise self.file.error_for(error) from error
         raise StorageError(f"{self.label} was deleted, moved or replaced while open. Reopen it.")
+
+    def mapping_is_stale(self) -> bool:
+        """Whether a mapped file has changed. Deleting one leaves its mapping whole."""
+        for path, then in tuple(self.mapped.values()):
+            try:
+                now = os.stat(path)  # noqa: PTH116
+            except OSError:
+                continue
+            is_same = (now.st_mtime_ns, now.st_ctime_ns) == (then.st_mtime_ns, then.st_ctime_ns)
+            if not is_same and os.path.samestat(now, then):
+                self.mapped.clear()
+                return True
+        return False
 
     def close(self) -> None:
         """A connection that is in use closes when its transaction ends."""
@@ -154,8 +215,7 @@ class Database:
 
     def begin(self, reading: bool = True) -> Transaction:
         """Start this thread's transaction. `_using` shows the locks to hold, and how to end it."""
-        self._check_open()
-        sql = self._current.sql = self._pool.take()
+        sql = self._current.sql = self._take()
         if reading:
             sql.set_waiting(True)
             self.renew(sql)

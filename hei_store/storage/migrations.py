@@ -73,6 +73,11 @@ _FROM_FORMAT_1 = {
     "segments": "SELECT id AS collection, 0 AS start, split AS stop, NULL AS revision"
     " FROM main.collections WHERE 0 < split"
     " UNION ALL SELECT id, split, sealed, NULL FROM main.collections WHERE split < sealed",
+    "places": " UNION ALL ".join(
+        f"SELECT DISTINCT collection, '{table}' AS kind, collection AS parcel, start, stop,"
+        f" NULL AS touched FROM main.{table}"
+        for table in ("generations", "codes", "postings", "words")
+    ),
     "documents": "SELECT collection, owner, source, count(*) AS chunks FROM main.records"
     " WHERE owner IS NOT NULL AND source IS NOT NULL GROUP BY collection, owner, source",
     "amendments": "SELECT * FROM main.tombstones WHERE 0",
@@ -84,6 +89,10 @@ def _format_2(sql: sqlite3.Connection) -> None:
         "CREATE TABLE segments (collection INTEGER, start INTEGER, stop INTEGER, revision INTEGER,"
         " PRIMARY KEY (collection, start)) WITHOUT ROWID",
         f"INSERT INTO segments {_FROM_FORMAT_1['segments']}",
+        "CREATE TABLE places (collection INTEGER, kind TEXT, parcel INTEGER, start INTEGER,"
+        " stop INTEGER, touched REAL, PRIMARY KEY (collection, kind, parcel, start, stop))"
+        " WITHOUT ROWID",
+        f"INSERT INTO places {_FROM_FORMAT_1['places']}",
         f"CREATE TABLE columns {_ARRAYS}",
         "CREATE TABLE documents (collection INTEGER, owner TEXT, source TEXT, chunks INTEGER,"
         " PRIMARY KEY (collection, owner, source)) WITHOUT ROWID",

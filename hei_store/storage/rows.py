@@ -10,8 +10,9 @@ import numpy as np
 from hei_store.model import owners
 from hei_store.model.checks import Array
 from hei_store.model.rows import Page, Row
+from hei_store.runtime.threads import pause
 from hei_store.storage.catalog import Header
-from hei_store.storage.database import Transaction
+from hei_store.storage.database import Database, Transaction
 
 type Heading = Literal["id", "source", "owner", "metadata", "text", "vector"]
 _SELECT = f"SELECT row, {', '.join(Row._fields[1:])} FROM records"
@@ -56,12 +57,28 @@ def _as_page(headings: Sequence[Heading], found: list[Any]) -> Page:
     return Page(np.array([row[0] for row in found], np.int64), **columns)
 
 
-def _numbers(tx: Transaction, statement: str, *values: object) -> Array:
-    return np.fromiter(chain.from_iterable(tx.execute(statement, values)), np.int64)
+def _parsed(listed: str | None) -> Array:
+    """Many numbers come quicker as one text, and without taking the GIL for each."""
+    return np.fromstring(listed or "", np.int64, sep=",")
 
 
-def all_numbers(tx: Transaction, header: Header) -> Array:
-    return np.sort(_numbers(tx, "SELECT row FROM records WHERE collection = ?", header.id))
+def all_numbers(database: Database, header: Header) -> Array:
+    """Of the rows before `header.next_row`. Outside a transaction this takes many short ones."""
+    statement = (
+        "SELECT CAST(max(id) AS BLOB), group_concat(row) FROM (SELECT id, row FROM records"
+        " WHERE collection = ? AND id {} CAST(? AS TEXT) ORDER BY id LIMIT 16384)"
+    )
+
+    def following(tx: Transaction, test: str, key: bytes) -> Any:
+        return tx.execute(statement.format(test), (header.id, key)).fetchone()
+
+    parts, (last, listed) = [_parsed(None)], database.read(following, ">=", b"")
+    while listed:
+        parts.append(_parsed(listed))
+        pause()
+        last, listed = database.read(following, ">", last)
+    (numbers := np.concatenate(parts)).sort()
+    return numbers[: numbers.searchsorted(header.next_row)]
 
 
 def all_ids(tx: Transaction, header: Header) -> list[str]:
@@ -110,7 +127,7 @@ def neighbours(tx: Transaction, header: Header, row: Row, reach: int) -> list[in
     listing = bar, bar, bar + owners.first(row.owner) + bar
     values = header.id, row.source, row.position, row.number, *listing, min(reach, 2**62)
     before, after = (
-        _numbers(tx, statement.format(*side), *values).tolist()
+        [number for (number,) in tx.execute(statement.format(*side), values).fetchall()]
         for side in (("<", "DESC"), (">", "ASC"))
     )
     return [*reversed(before), row.number, *after]
@@ -120,5 +137,5 @@ def listed_since(
     tx: Transaction, header: Header, table: Literal["tombstones", "amendments"], sequence: int
 ) -> Array:
     """The rows that were deleted, or whose metadata was changed, after this commit."""
-    statement = f"SELECT row FROM {table} WHERE collection = ? AND sequence > ?"
-    return _numbers(tx, statement, header.id, sequence)
+    statement = f"SELECT group_concat(row) FROM {table} WHERE collection = ? AND sequence > ?"
+    return _parsed(*tx.execute(statement, (header.id, sequence)).fetchone())

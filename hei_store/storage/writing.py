@@ -20,6 +20,7 @@ from hei_store.storage.database import Transaction
 
 _MANY = 64  # rows that one statement inserts, and that outgrow a connection's usual cache
 _SHORT = 2**14  # characters; longer rows go one at a time, as a statement keeps its last values
+_FORGOTTEN_AT_ONCE = 4096
 _PLACES = "SELECT row, id, source, position, owner FROM records WHERE collection = ? AND id IN ({})"
 _OWNED = "SELECT owner, source FROM records WHERE row IN ({}) AND owner IS NOT NULL"
 
@@ -64,11 +65,14 @@ def amend(tx: Transaction, header: Header, updates: list[tuple[Row, str]]) -> He
     return catalog.advance(tx, counted)
 
 
-def forget_until(tx: Transaction, header: Header, sequence: int) -> None:
-    """Drop the tombstones and amendments that a new generation has taken in."""
-    for table in ("tombstones", "amendments"):
-        statement = f"DELETE FROM {table} WHERE collection = ? AND sequence <= ?"
-        tx.execute(statement, (header.id, sequence))
+def forget_some(tx: Transaction, header: Header, sequence: int) -> bool:
+    """Drop tombstones and amendments that a new generation took in. Return whether any is left."""
+    statement = (
+        "DELETE FROM {0} WHERE (collection, sequence, row) IN (SELECT collection, sequence, row"
+        " FROM {0} WHERE collection = ? AND sequence <= ? LIMIT ?)"
+    )
+    values, tables = (header.id, sequence, _FORGOTTEN_AT_ONCE), ("tombstones", "amendments")
+    return _FORGOTTEN_AT_ONCE in [tx.execute(statement.format(t), values).rowcount for t in tables]
 
 
 def _remove(tx: Transaction, header: Header, numbers: Iterable[int]) -> int:

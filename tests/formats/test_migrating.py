@@ -69,7 +69,7 @@ def migrate_until_killed(path, step, delay):
         return sql
 
     pool.Pool._connect = traced
-    pool._READ_CACHE_KIB = 64  # so that uncommitted pages reach the log, as a large file's do
+    pool.READ_CACHE_KIB = 64  # so that uncommitted pages reach the log, as a large file's do
     with Collection(path) as docs:
         docs.count({"n": 1})  # which builds the filter columns
 

@@ -1,12 +1,18 @@
 import pytest
 
 from hei_store import Collection
-from tests.store.stress import SMALL, fill, lowered_thresholds
+from tests.store.stress import SMALL, as_if_large, fill, lowered_thresholds
 
 
 @pytest.fixture
 def lowered():
     with lowered_thresholds():
+        yield
+
+
+@pytest.fixture
+def large(lowered):
+    with as_if_large():
         yield
 
 

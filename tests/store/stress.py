@@ -11,8 +11,11 @@ from unittest.mock import patch
 import numpy as np
 
 from hei_store import Collection, HEIConfig, Record, View
+from hei_store.core import arrays
 from hei_store.core.learning import generation
-from hei_store.index import upkeep
+from hei_store.file import backend
+from hei_store.index import segment, upkeep
+from hei_store.storage import places
 from tests.synthetic import exact_top, topical
 
 FORK = multiprocessing.get_context("fork")
@@ -31,6 +34,22 @@ def lowered_thresholds():
         patch.object(upkeep, "TAIL", 24),
     ):
         yield
+
+
+@contextmanager
+def as_if_large():
+    """With `lowered_thresholds`, an index is then mapped, spilled and written in many steps."""
+    with (
+        patch.object(segment, "MAP_FROM", 1),
+        patch.object(segment, "SPILL_FROM", 1),
+        patch.object(arrays, "SPILL_FROM", 2**14),
+        patch.object(places, "STEP", 2**13),
+    ):
+        yield
+
+
+def in_the_background():
+    return patch.object(backend, "QUICK_BELOW", 0)
 
 
 def vectors_for(rows, seed=0):

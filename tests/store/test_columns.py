@@ -121,7 +121,7 @@ def test_a_keys_first_use_reads_no_sealed_record_and_no_vector(path, lowered):
                 Record(str(n), vector, None, {"n": n, "in": {"tags": [n % 3]}}, f"s{n // 10}")
                 for n, vector in enumerate(vectors_for(count), start)
             )
-    with Collection(path) as docs, rows_read() as read, patch.object(blobs, "read_into", None):
+    with Collection(path) as docs, rows_read() as read, patch.object(blobs, "load", None):
         assert docs.count({"n": {"$gte": 395}}) == 35
         assert docs.count({"in.tags": {"$contains": 1}}) == 143
         assert docs.count({"$source": ["s0", "s41"]}) == 20
@@ -145,11 +145,11 @@ def test_one_value_among_many_reads_little_of_its_column(path):
 def test_updating_metadata_leaves_vectors_postings_and_order_alone(indexed, path):
     with Collection(path) as docs:
         before, snapshot, order = docs.info(), docs.snapshot(), ids_of(docs.records())
-        with patch.object(blobs, "write", wraps=blobs.write) as written:
+        with patch.object(blobs, "pieces", wraps=blobs.pieces) as written:
             for turn in range(1, 9):
                 docs.update_metadata(order[::9], [{"turn": turn}] * len(order[::9]))
                 assert ids_of(docs.records({"turn": turn})) == order[::9]
-        assert {call.args[1].table for call in written.call_args_list} == {"columns"}
+        assert {call.args[0].table for call in written.call_args_list} == {"columns"}
         after = docs.info()
         assert (after.unsealed, after.deleted) == (before.unsealed, 0)
         assert after.version > before.version

@@ -23,6 +23,8 @@ DAMAGE = [
     "UPDATE segments SET stop = stop + 1 WHERE start = 0",
     "DELETE FROM segments WHERE start > 0",
     "DELETE FROM columns",
+    "DELETE FROM places WHERE kind = 'codes' AND start > 0",
+    "UPDATE places SET parcel = parcel + 1 WHERE kind = 'words'",
     "UPDATE columns SET data = randomblob(length(data)) WHERE name LIKE '% slots'",
     "INSERT INTO tombstones VALUES (1, 1, (1 << 40) + 7)",
 ]
@@ -85,11 +87,12 @@ def test_numbers_out_of_range_reach_no_kernel_despite_a_good_checksum(
     indexed, expected, path, table, name, dtype
 ):
     with closing(sqlite3.connect(path)) as sql, sql:
-        place = blobs.Place(table, 1, 0, 400)
+        (parcel,) = sql.execute(f"SELECT collection FROM {table} WHERE start = 0").fetchone()
+        place = blobs.Place(table, parcel, 0, 400)
         array = blobs.read(sql, place, name, dtype)
         array[1] = np.iinfo(dtype).max
         sql.execute(f"DELETE FROM {table} WHERE start = 0 AND name = ?", (name,))
-        blobs.write(sql, place, {name: array})
+        blobs.insert(sql, blobs.pieces(place, {name: array}))
     with Collection(path) as docs:
         assert not docs.check().ok
         assert answers(docs, indexed) == expected

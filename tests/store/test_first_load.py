@@ -21,7 +21,10 @@ from tests.store.stress import SMALL, fill, ids_of, vectors_for
 def stored_index(path):
     tables = "generations", "codes", "postings", "words", "calibrations"
     with closing(sqlite3.connect(path)) as sql:
-        return [sql.execute(f"SELECT * FROM {table}").fetchall() for table in tables]
+        return [
+            sql.execute(f"SELECT start, stop, name, at, data FROM {table}").fetchall()
+            for table in tables
+        ]
 
 
 def test_it_gets_the_same_index_without_being_read_back(tmp_path, lowered, monkeypatch):

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from hei_store import Collection, InputError, NotFoundError, Record, list_collections
 from hei_store.model import metadata
 from hei_store.model.entries import Entry
-from hei_store.storage.database import Database
+from hei_store.storage.pool import Pool
 from tests.store.stress import fill, ids_of
 
 SCALARS = st.one_of(
@@ -150,12 +150,12 @@ def test_a_zero_vector_is_stored_and_scores_zero(docs):
 
 
 def test_nothing_is_capped_by_a_limit_of_999_variables(path, monkeypatch):
-    def connect(self, mode, connect=Database._connect):
+    def connect(self, mode, connect=Pool._connect):
         sql = connect(self, mode)
         sql.setlimit(sqlite3.SQLITE_LIMIT_VARIABLE_NUMBER, 999)
         return sql
 
-    monkeypatch.setattr(Database, "_connect", connect)
+    monkeypatch.setattr(Pool, "_connect", connect)
     ids = [str(n) for n in range(2500)]
     with Collection(path) as docs:
         query = fill(docs, 2500)[0]

@@ -11,7 +11,7 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from hei_store.core import postings
-from hei_store.core.arrays import Array
+from hei_store.core.arrays import Array, piled
 from hei_store.core.learning import atoms, codes, hyperedges, strays, training
 from hei_store.core.learning.atoms import NO_ATOMS, Atoms
 from hei_store.core.learning.codes import Codes, Frame
@@ -179,5 +179,12 @@ class Generation:
                 )
             return postings.invert(keys, rows[:, None], first_slot + part.start)
 
-        size = min(postings.BATCH, 2**23 // self.config.hyperedges)
-        return postings.merge(*in_chunks(len(features) if self.views else 0, size, invert_chunk))
+        def invert_chunks(first: int) -> Postings:
+            def shifted(part: slice) -> Postings:
+                return invert_chunk(slice(first + part.start, first + part.stop))
+
+            return postings.merge(*in_chunks(min(4 * size, count - first), size, shifted))
+
+        size = min(postings.BATCH, 2**22 // self.config.hyperedges)
+        count = len(features) if self.views else 0
+        return piled(map(invert_chunks, range(0, count, 4 * size)), lambda of: postings.merge(*of))

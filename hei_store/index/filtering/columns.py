@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from hei_store.core.arrays import zeros
 from hei_store.core.postings import PADDING, Postings
 from hei_store.index.filtering.column import Column
 from hei_store.index.filtering.keys import Kind, hashes_of
@@ -16,7 +17,7 @@ from hei_store.model.filters import MISSING, Attribute, Field, value_at
 from hei_store.model.rows import Page
 from hei_store.storage import blobs
 from hei_store.storage.blobs import Paged, Place
-from hei_store.storage.database import Database, Transaction
+from hei_store.storage.database import Database
 from hei_store.storage.rows import Heading
 
 MOST_FIELDS = 64  # of metadata, the commonest first
@@ -96,7 +97,7 @@ class Columns(NamedTuple):
         kept = {name: column and column.without(slots) for name, column in self.by_name.items()}
         return Columns(kept, self.complete)
 
-    def write(self, tx: Transaction, place: Place) -> None:
+    def arrays(self) -> dict[str, Array]:
         """The array `lists` has a row for each field and kind: its name, kind, keys and slots."""
         listed, arrays = [], {"complete": np.array([self.complete])}
         for name, column in self.by_name.items():
@@ -108,14 +109,14 @@ class Columns(NamedTuple):
                 lists = column.whole(kind)  # type: ignore[union-attr]
                 arrays |= {f"{len(listed)} {part}": a for part, a in lists._asdict().items()}
                 listed.append((name, kind, len(lists.keys), len(lists.slots) - PADDING))
-        blobs.write(tx, place, arrays | {"lists": np.array(listed, np.int64)})
+        return arrays | {"lists": np.array(listed, np.int64)}
 
     @classmethod
     def read(cls, database: Database, place: Place) -> Columns:
         """Only the list of them. Their arrays are read as filters reach into them."""
 
         def paged(name: str, length: int, dtype: type, limit: int) -> Any:
-            return Paged(database, place, name, np.empty(length, dtype), limit)
+            return Paged(database, place, name, zeros(length, dtype), limit)
 
         by_name: dict[int, Column | None] = {}
         listed = database.read(blobs.read, place, "lists", np.int64, (-1, 4)).tolist()
