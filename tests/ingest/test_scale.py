@@ -8,7 +8,7 @@ import pytest
 from hei_store import Collection, Record
 from hei_store.ingest import sync, sync_folder
 from hei_store.model.entries import Entry
-from hei_store.storage.database import Database
+from hei_store.storage.pool import Pool
 from tests.ingest.parts import chunks, count_reads, quick
 
 
@@ -26,7 +26,7 @@ def fill(docs, rows):
 @pytest.fixture
 def work(monkeypatch):
     """Counts the rows that SQLite returns, and its instructions, which show a scan of an index."""
-    counts, connect = Counter(), Database._connect
+    counts, connect = Counter(), Pool._connect
 
     def counting(self, mode):
         sql = connect(self, mode)
@@ -34,7 +34,7 @@ def work(monkeypatch):
         sql.set_progress_handler(lambda: counts.update(["instructions"]), 10)
         return sql
 
-    return lambda: monkeypatch.setattr(Database, "_connect", counting) or counts
+    return lambda: monkeypatch.setattr(Pool, "_connect", counting) or counts
 
 
 @pytest.mark.parametrize("kind", ["folder", "records"])
