@@ -13,6 +13,7 @@ from typing import Literal, NamedTuple
 
 LIMIT = 2**23  # bytes; a log that starts afresh is cut to this, so a longer one is due
 PATIENCE = 1.0  # seconds that a writer first waits for readers
+_URGENT, _BRIEF = 2, 0.02  # until the log is so many times its limit, it waits this share of that
 
 type Mode = Literal["RESTART", "TRUNCATE"]
 
@@ -45,8 +46,8 @@ class Log:
     def exists(self) -> bool:
         return Path(self._name).exists()
 
-    def _is_long(self) -> bool:
-        return os.stat(self._name).st_size > LIMIT  # noqa: PTH116
+    def _size(self) -> int:
+        return os.stat(self._name).st_size  # noqa: PTH116
 
     def trim(self, fold: Callable[[Mode], Outcome]) -> None:
         """After a commit, see that the next one can restart a log that has grown long.
@@ -54,12 +55,14 @@ class Log:
         A reader that outlasts the wait, such as a backup, is not waited for again. If others as
         slow follow it, each wait is twice the last, until one is enough.
         """
-        deadline, folded = time.monotonic() + self._patience, -1
-        while self._is_long() and (outcome := fold("RESTART")).blocked:
+        began, folded = time.monotonic(), -1
+        while (size := self._size()) > LIMIT and (outcome := fold("RESTART")).blocked:
             if outcome.folded == self._stuck_at:
                 return
             folded = max(folded, outcome.folded)
-            if time.monotonic() > deadline:
+            if time.monotonic() - began > self._patience * (
+                1 if size > _URGENT * LIMIT else _BRIEF
+            ):
                 if folded >= 0:
                     self._stuck_at, self._patience = folded, 2 * self._patience
                 return

@@ -87,6 +87,18 @@ def test_a_long_reader_is_waited_for_once_and_the_log_shrinks_after_it(path, mon
         assert log_size(path) == LIMIT
 
 
+def test_a_writer_waits_longer_for_readers_once_the_log_is_very_long(tmp_path, monkeypatch):
+    now, waits = [0.0], []
+    clock = Mock(monotonic=lambda: now[0], sleep=lambda seconds: now.append(now.pop() + seconds))
+    monkeypatch.setattr(log, "time", clock)
+    for size in (2 * LIMIT, 6 * LIMIT):
+        (tmp_path / "docs.hei-wal").write_bytes(bytes(size))
+        now[0] = 0.0
+        log.Log(tmp_path / "docs.hei").trim(lambda mode: log.Outcome(True, 9, 5))
+        waits.append(now[0])
+    assert waits == pytest.approx([0.02, 1.0], abs=0.002)
+
+
 def test_a_commit_that_meets_a_checkpoint_cannot_be_folded_by_it(path, monkeypatch):
     """That would risk SQLite's WAL-reset bug. A rival commits as each checkpoint begins."""
     connect, outcomes = Pool._connect, []
