@@ -12,8 +12,9 @@ from sqlite3 import Connection
 from typing import Literal, NamedTuple
 
 LIMIT = 2**23  # bytes; a log that starts afresh is cut to this, so a longer one is due
-PATIENCE = 1.0  # seconds that a writer first waits for readers
-_URGENT, _BRIEF = 2, 0.02  # until the log is so many times its limit, it waits this share of that
+PATIENCE = 1.0  # seconds that a writer first waits for readers, once the log is urgent
+_URGENT = 2  # a log of over this many times `LIMIT` is urgent
+_BRIEF = 0.02  # the share of its patience that a writer has until then
 
 type Mode = Literal["RESTART", "TRUNCATE"]
 
@@ -43,9 +44,6 @@ class Log:
         self._patience = PATIENCE
         self._stuck_at: int | None = None  # how far it was folded when a writer last gave up
 
-    def exists(self) -> bool:
-        return Path(self._name).exists()
-
     def _size(self) -> int:
         return os.stat(self._name).st_size  # noqa: PTH116
 
@@ -60,9 +58,8 @@ class Log:
             if outcome.folded == self._stuck_at:
                 return
             folded = max(folded, outcome.folded)
-            if time.monotonic() - began > self._patience * (
-                1 if size > _URGENT * LIMIT else _BRIEF
-            ):
+            share = 1 if size > _URGENT * LIMIT else _BRIEF
+            if time.monotonic() - began > share * self._patience:
                 if folded >= 0:
                     self._stuck_at, self._patience = folded, 2 * self._patience
                 return
