@@ -3,14 +3,14 @@
 import os
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Protocol, Self
+from typing import Any, Protocol, Self
 
 from hei_store.core.snapshot import Explanation, Snapshot
 from hei_store.model.changes import Deletion, Update, Write
 from hei_store.model.checks import Array
 from hei_store.model.config import HEIConfig
 from hei_store.model.entries import Entry, Wanted
-from hei_store.model.filters import Filter
+from hei_store.model.filters import Field, Filter
 from hei_store.model.info import CollectionInfo, Report, Terms
 from hei_store.model.records import Hit, Record
 from hei_store.model.request import Request
@@ -38,8 +38,11 @@ class Backend(Protocol):
     def oldest(self) -> list[Record]:
         """A few of the first records."""
 
-    def listing(self, tree: Filter | None) -> dict[str, int]:
-        """The ids that match, each with a stamp that shows whether its record changes later."""
+    def listing(self, tree: Filter | None, part: slice) -> dict[str, int]:
+        """Part of the ids that match, each with a stamp that shows if its record changes later."""
+
+    def facets(self, field: Field, tree: Filter | None) -> list[tuple[Any, int]]:
+        """Values and their counts, in any order. A value that recurs has the sum of them."""
 
     def get(self, stamps: Mapping[str, int], tree: Filter | None) -> dict[str, Record]:
         """The records with these ids, but for those that have changed and fail the filter."""

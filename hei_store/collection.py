@@ -39,6 +39,7 @@ from hei_store.model.filters import FilterLike
 from hei_store.model.info import CollectionInfo, Report, Terms
 from hei_store.model.records import Hit, Record
 from hei_store.model.request import Options, Request, with_options
+from hei_store.retrieval import facets
 from hei_store.runtime.threads import in_chunks
 
 _PER_THREAD = 32  # queries that a thread takes at a time
@@ -191,13 +192,30 @@ class Collection:
     def count(self, filter: FilterLike = None) -> int:
         return self._backend.count(filters.parse(filter))
 
-    def records(self, filter: FilterLike = None, *, page_size: int = 1000) -> Iterator[Record]:
-        """The records that match now, oldest first, read a page at a time.
+    def facets(self, key: str, filter: FilterLike = None) -> dict[Any, int]:
+        """How many matching records have each value of a key or of "$source", most common first.
+
+        A list counts once for each distinct item. None and missing values are left out.
+        """
+        field = filters.named_field("count the values of", key)
+        return facets.totals(key, self._backend.facets(field, filters.parse(filter)))
+
+    def records(
+        self,
+        filter: FilterLike = None,
+        *,
+        offset: int = 0,
+        limit: int | None = None,
+        page_size: int = 1000,
+    ) -> Iterator[Record]:
+        """Up to `limit` of the records that match now, oldest first, after skipping `offset`.
 
         Writing meanwhile is safe. Each record comes once, as it is when its turn comes; one that
         has been deleted by then, or no longer matches, is skipped.
         """
         tree, size = filters.parse(filter), whole_number("page_size", page_size)
+        offset = whole_number("offset", offset, 0)
+        part = slice(offset, None if limit is None else offset + whole_number("limit", limit, 0))
 
         def read(listing: dict[str, int]) -> Iterator[Record]:
             for page in map(
@@ -206,7 +224,7 @@ class Collection:
                 found = self._backend.get(page, tree)
                 yield from (found[key] for key in page if key in found)
 
-        return read(self._backend.listing(tree))
+        return read(self._backend.listing(tree, part))
 
     def sources(self, owner: str | None = None) -> dict[str, int]:
         """How many chunks each source has; with an `owner`, how many of that owner's."""

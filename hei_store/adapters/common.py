@@ -13,6 +13,7 @@ from hei_store.embedding.embedder import Embedder
 from hei_store.model.config import HEIConfig, Metric, Precision
 from hei_store.model.errors import InputError, StorageError
 from hei_store.model.filters import And, Filter, Not, Or, where
+from hei_store.retrieval.facets import totals
 
 type Location = str | os.PathLike[str] | Collection | None
 _OUR_NAMES = {  # what we call the arguments of other vector stores
@@ -104,3 +105,12 @@ def key_or_source(key: str, on_key: Filter, on_source: Filter) -> Filter:
     """
     has_key = where((key,), "$exists", True)
     return Or((And((has_key, on_key)), And((Not(has_key), on_source))))
+
+
+def facets(collection: Collection, key: str, tree: Filter | None, source: str) -> dict[Any, int]:
+    """As in `key_or_source`, a record without the framework's `source` key counts by its source."""
+    if key != source:
+        return collection.facets(key, tree)
+    lacking = And((tree or And(()), where((key,), "$exists", False)))
+    both = collection.facets(key, tree), collection.facets("$source", lacking)
+    return totals(key, (pair for counts in both for pair in counts.items()))

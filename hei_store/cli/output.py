@@ -5,12 +5,12 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
 
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from hei_store.model.plain import jsonable
 from hei_store.runtime.progress import OnProgress, rich_bar
 
 out = Console(markup=False, highlight=False, emoji=False)
@@ -35,15 +35,7 @@ def warn(label: str, message: object, style: str = "yellow") -> None:
 
 
 def show_json(result: object) -> None:
-    """JSON has no NaN or Infinity, and many readers refuse Python's, so those become text."""
-    strict = json.loads(json.dumps(result, default=_jsonable), parse_constant=str)
-    print(json.dumps(strict, indent=2))
-
-
-def _jsonable(value: Any) -> Any:
-    if hasattr(value, "isoformat"):
-        return value.isoformat()
-    return value.item() if hasattr(value, "item") else str(value)
+    print(json.dumps(jsonable(result), indent=2))
 
 
 def conclude(as_json: bool, result: object, message: object) -> None:

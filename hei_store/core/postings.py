@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from hei_store.core.arrays import Array, copy_of, zeros
-from hei_store.core.machine.jit import kernel, u64
+from hei_store.core.machine.jit import has, kernel, u64
 from hei_store.model.config import KEY_BITS, MAX_POSTINGS
 from hei_store.model.errors import HEIError
 
@@ -54,6 +54,16 @@ class Postings(NamedTuple):
         _find(self, keys, starts, stops)
         return starts, stops
 
+    def holders(self, starts: Array, stops: Array, bitmap: Array) -> Array:
+        """For each span of `slots`, how many distinct ones are in the bitmap."""
+        _count(self.slots, starts, stops, bitmap, counts := np.empty(len(starts), np.uint64))
+        return counts
+
+    def first_holders(self, lists: Array, bitmap: Array) -> Array:
+        """For each of these lists, its first slot that is in the bitmap. There must be one."""
+        _advance(self.slots, cursors := self.offsets[lists], bitmap)
+        return self.slots[cursors]
+
     def directory(self, key_count: int) -> Array:
         """Offsets for every key below `key_count`, so that a lookup is one read."""
         known = np.searchsorted(self.keys, u64(key_count))
@@ -101,6 +111,23 @@ def _find(postings: Postings, keys: Array, starts: Array, stops: Array) -> None:
         at = starts[i]
         found = size == 1 and postings.keys[at] == keys[i]
         starts[i], stops[i] = postings.offsets[at], postings.offsets[at + found]
+
+
+@kernel
+def _count(slots: Array, starts: Array, stops: Array, bitmap: Array, counts: Array) -> None:
+    for i in range(len(starts)):
+        count, previous = u64(0), -1
+        for slot in slots[starts[i] : stops[i]]:
+            count += has(bitmap, slot) & u64(slot != previous)
+            previous = slot
+        counts[i] = count
+
+
+@kernel
+def _advance(slots: Array, cursors: Array, bitmap: Array) -> None:
+    for i in range(len(cursors)):
+        while not has(bitmap, slots[cursors[i]]):
+            cursors[i] += 1
 
 
 @kernel

@@ -18,7 +18,7 @@ from hei_store.model.checks import Array
 from hei_store.model.config import HEIConfig
 from hei_store.model.entries import Entry, Wanted
 from hei_store.model.errors import DamagedIndexError, InputError, NotFoundError, StorageError
-from hei_store.model.filters import And, Attribute, Condition, Filter, conditions_in
+from hei_store.model.filters import And, Attribute, Condition, Field, Filter, conditions_in
 from hei_store.model.info import CollectionInfo, Report, Terms
 from hei_store.model.records import Hit, Record
 from hei_store.model.request import Request
@@ -117,10 +117,13 @@ class FileBackend:
             )
         )
 
-    def listing(self, tree: Filter | None) -> dict[str, int]:
-        if tree is None:
-            return dict.fromkeys(self._shelf.read(rows.all_ids), 0)
-        return self._read(lambda searcher: searcher.stamps_of(searcher.matching(tree)))
+    def listing(self, tree: Filter | None, part: slice = slice(None)) -> dict[str, int]:
+        if tree is None and part.stop is None:
+            return dict.fromkeys(self._shelf.read(rows.all_ids)[part], 0)
+        return self._read(Searcher.listing, tree, part)
+
+    def facets(self, field: Field, tree: Filter | None) -> list[tuple[Any, int]]:
+        return self._read(Searcher.facets, field, tree)
 
     def get(self, stamps: Mapping[str, int], tree: Filter | None) -> dict[str, Record]:
         def read(tx: Transaction, header: Header) -> dict[str, Record]:

@@ -5,7 +5,7 @@ document's allowed rows. Each query vector's nearest rows nominate documents, in
 those documents' scores, and the few that can still reach the top are scored exactly.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import pairwise
 from math import log10
 from typing import NamedTuple
@@ -39,16 +39,16 @@ class _Bounded(NamedTuple):
 
 
 class Groups:
-    """A version's slots, dead ones too, divided by a field's value. One without any is alone."""
+    """A version's slots, dead ones too, divided by their values. One that lacks any is alone."""
 
-    def __init__(self, version: Version, field: Field) -> None:
-        labels = version.overlays(field).labels()
+    def __init__(self, version: Version, fields: Sequence[Field]) -> None:
+        labels = version.overlays(fields[0]).labels()
         alone = labels == 0
-        if (
-            field is Attribute.SOURCE
-            and (owners := version.overlays(Attribute.OWNER).labels()).any()
-        ):
-            _, labels = np.unique(owners << 32 | labels, return_inverse=True)
+        for field in fields[1:]:
+            if (others := version.overlays(field).labels()).any():
+                _, labels = np.unique(others << 32 | labels, return_inverse=True)
+            if field is not Attribute.OWNER:
+                alone |= others == 0
         labels[alone] = labels.max() + 1 + np.arange(np.count_nonzero(alone))
         self.labels = labels.astype(np.int32)  # each slot's group
         self._order = np.argsort(self.labels, kind="stable").astype(np.uint32)
@@ -65,11 +65,16 @@ class Groups:
 
 
 def best(
-    version: Version, queries: Array, field: Field, k: int, recall: float, allowed: Allowed
+    version: Version,
+    queries: Array,
+    fields: tuple[Field, ...],
+    k: int,
+    recall: float,
+    allowed: Allowed,
 ) -> tuple[Array, Array]:
     """The `k` best documents: each one's slot closest to any query vector, and its score."""
-    if (groups := version.groups.get(field)) is None:
-        groups = version.groups[field] = Groups(version, field)
+    if (groups := version.groups.get(fields)) is None:
+        groups = version.groups[fields] = Groups(version, fields)
     documents = _Documents(version.snapshot(), queries, groups, recall)
     labels, floors, ceilings = _candidates(documents, max(k, _LEAST_WATCHED), recall, allowed)
     finalists = groups.members(labels[ceilings >= np.sort(floors)[-k:][0]], allowed.bitmap)

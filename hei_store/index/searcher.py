@@ -2,8 +2,9 @@
 
 import threading
 from collections import defaultdict
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from functools import partial
+from itertools import chain
 from typing import Any, Concatenate
 
 import numpy as np
@@ -22,7 +23,15 @@ from hei_store.model.records import Hit, Record
 from hei_store.model.request import Request
 from hei_store.model.rows import matrix_of, records_of
 from hei_store.retrieval import pipeline
-from hei_store.retrieval.ranking import Found, Rankings, best_distinct, hits_of, with_groups
+from hei_store.retrieval.ranking import (
+    Found,
+    Rankings,
+    Round,
+    best_distinct,
+    hits_of,
+    in_rounds,
+    with_groups,
+)
 from hei_store.runtime import forks
 from hei_store.storage import rows
 from hei_store.storage.cache import Cache
@@ -111,8 +120,7 @@ class Searcher:
     def search(self, request: Request) -> list[Hit]:
         """The whole search in one transaction, which lets it read only the final hits' windows."""
         allowed = self._allowed_by(request)
-        rankings = self._rank(request, allowed, None)
-        chosen = pipeline.choose(request, rankings)
+        chosen = pipeline.choose(request, self._rounds(request, allowed, None))
         hits = hits_of(chosen)
         if request.window:
             for hit, found in zip(hits, chosen, strict=True):
@@ -122,8 +130,8 @@ class Searcher:
     def rankings(self, request: Request, known: Statistics | None = None) -> Rankings:
         """All that `pipeline.finish` needs. Shards must be given their joint word statistics."""
         allowed = self._allowed_by(request)
-        rankings = self._rank(request, allowed, known)
-        for found in rankings.dense + rankings.keyword if request.window else ():
+        rankings = Rankings(self._rounds(request, allowed, known), {})
+        for found in chain(*chain(*rankings.rounds)) if request.window else ():
             if found.row.id not in rankings.windows:
                 rankings.windows[found.row.id] = self._window(found, request.window, allowed)
         return rankings
@@ -133,16 +141,18 @@ class Searcher:
 
     def candidates_among(self, ids: list[str], request: Request) -> set[str]:
         slots = self.version.snapshot().candidates(*self._planned(request))
-        return set(self.stamps_of(slots[holds(self.version.with_ids(ids), slots)]))
+        return set(self._stamps_of(slots[holds(self.version.with_ids(ids), slots)]))
 
     def allowed(self, tree: Filter | None) -> Allowed:
         """The live slots that pass a filter."""
         live = self.version.live
         return live if tree is None else Allowed.of(passing(self.version, tree, live.bitmap))
 
-    def matching(self, tree: Filter) -> Array:
-        """The slots that pass a filter, in ascending order."""
-        return members(self.allowed(tree).bitmap)
+    def listing(self, tree: Filter | None, part: slice) -> dict[str, int]:
+        return self._stamps_of(members(self.allowed(tree).bitmap)[part])
+
+    def facets(self, field: Field, tree: Filter | None) -> list[tuple[Any, int]]:
+        return self.version.counts(field, self.allowed(tree).bitmap)
 
     def rows_passing(self, tree: Filter, among: set[int] | None) -> set[int]:
         """The numbers of the rows that pass a filter, which sees only those `among` if given."""
@@ -151,7 +161,7 @@ class Searcher:
             asked = bitmap_of(slot_map.slots(np.fromiter(among, np.int64)), self.version.size)
         return set(slot_map.rows(members(passing(self.version, tree, asked))).tolist())
 
-    def stamps_of(self, slots: Array) -> dict[str, int]:
+    def _stamps_of(self, slots: Array) -> dict[str, int]:
         return self.version.database.read(
             rows.stamps_of, self.version.slot_map.rows(slots).tolist()
         )
@@ -174,18 +184,23 @@ class Searcher:
         plan = self.version.snapshot().plan_among(allowed, request.vector, request.recall)
         return request.vector, request.k, plan, allowed
 
-    def _rank(self, request: Request, allowed: Allowed, known: Statistics | None) -> Rankings:
-        depth, mode, field = min(request.depth, allowed.size), request.mode, request.group_by
+    def _rounds(self, request: Request, allowed: Allowed, known: Statistics | None) -> list[Round]:
+        return in_rounds(request, lambda _, depth: self._rank(request, depth, allowed, known))
+
+    def _rank(
+        self, request: Request, depth: int, allowed: Allowed, known: Statistics | None
+    ) -> Round:
+        depth, mode, fields = min(depth, allowed.size), request.mode, request.group_by
         vector, recall, dense, keyword = request.vector, request.recall, [], []
         if depth and vector is not None:
-            if mode == "maxsim" and field:
-                best = late_interaction.best(self.version, vector, field, depth, recall, allowed)
-                dense = with_groups(self._found(*best), field)
+            if mode == "maxsim":
+                best = late_interaction.best(self.version, vector, fields, depth, recall, allowed)
+                dense = with_groups(self._found(*best), fields)
             elif mode == "dense" or (mode == "hybrid" and request.alpha > 0):
-                dense = self._top(partial(self._nearest, vector, recall), field, depth, allowed)
+                dense = self._top(partial(self._nearest, vector, recall), fields, depth, allowed)
         if depth and (mode == "keyword" or (mode == "hybrid" and request.alpha < 1)):
-            keyword = self._top(self._by_words(request.text or "", known), field, depth, allowed)
-        return Rankings(dense, keyword, {})
+            keyword = self._top(self._by_words(request.text or "", known), fields, depth, allowed)
+        return Round(dense, keyword)
 
     def _nearest(self, query: Array, recall: float, k: int, allowed: Allowed) -> list[Found]:
         """The `k` nearest allowed rows, by exact score."""
@@ -221,21 +236,21 @@ class Searcher:
         places = ascending.searchsorted(slots).tolist()
         return [Found(s, found[i], matrix[i]) for s, i in zip(scores.tolist(), places, strict=True)]
 
-    def _top(self, rank: Ranker, field: Field | None, k: int, left: Allowed) -> list[Found]:
-        """The best `k` rows, or with a `field` the best row of each of the best `k` groups.
+    def _top(self, rank: Ranker, fields: Sequence[Field], k: int, left: Allowed) -> list[Found]:
+        """The best `k` rows, or with `fields` the best row of each of the best `k` groups.
 
-        Each round leaves out the groups already found, so a huge one cannot crowd out others.
+        Each pass leaves out the groups already found, so a huge one cannot crowd out others.
         """
-        if field is None:
+        if not fields:
             return rank(k, left)
         best: list[Found] = []
         while True:
             depth = 2 * (k - len(best)) + 8
-            ranking = with_groups(rank(depth, left), field)
+            ranking = with_groups(rank(depth, left), fields)
             best = best_distinct([*best, *ranking], k)
             if len(best) == k or len(ranking) < depth:
                 return best
-            left = Allowed.of(passing(self.version, Not(_groups_of(ranking, field)), left.bitmap))
+            left = Allowed.of(passing(self.version, Not(_groups_of(ranking, fields)), left.bitmap))
 
     def _window(self, found: Found, reach: int, allowed: Allowed) -> tuple[Record, ...]:
         """A row and its allowed neighbours in its document, in reading order."""
@@ -247,22 +262,19 @@ class Searcher:
         return tuple(records_of(in_order, version.header.vector_type))
 
 
-def _groups_of(ranking: list[Found], field: Field) -> Filter:
+def _groups_of(ranking: list[Found], fields: Sequence[Field]) -> Filter:
     """The filter for every row in the groups of these."""
-    alone = Condition(Attribute.ID, "in", frozenset(f.row.id for f in ranking if f.group is None))
-    groups: set[Any] = {found.group for found in ranking} - {None}
-    if field is not Attribute.SOURCE:
-        return Or((alone, Condition(field, "in", frozenset(groups))))
-    sources = defaultdict[str, set[Hashable]](set)
-    for owner, source in groups:
-        sources[owner].add(source)
-    documents = (
-        And(
-            (
-                Condition(field, "in", frozenset(own)),
-                Condition(Attribute.OWNER, "in", frozenset([owner or None])),
-            )
-        )
-        for owner, own in sources.items()
+
+    def among(field: Field, *values: Hashable) -> Filter:
+        if field is Attribute.OWNER:
+            values = tuple(owner or None for owner in values)
+        return Condition(field, "in", frozenset(values))
+
+    firsts = defaultdict[tuple[Hashable, ...], list[Hashable]](list)
+    for group in filter(None, (found.group for found in ranking)):
+        firsts[group[1:]].append(group[0])
+    groups = (
+        And((among(fields[0], *own), *map(among, fields[1:], rest, strict=True)))
+        for rest, own in firsts.items()
     )
-    return Or((alone, *documents))
+    return Or((among(Attribute.ID, *(f.row.id for f in ranking if f.group is None)), *groups))

@@ -22,7 +22,7 @@ from hei_store.index.segment import Segment
 from hei_store.index.slots import SlotMap
 from hei_store.model.checks import Array
 from hei_store.model.errors import DamagedIndexError
-from hei_store.model.filters import Condition, Field, canonical
+from hei_store.model.filters import Condition, Field
 from hei_store.model.rows import Page, Row, matrix_of
 from hei_store.runtime.threads import page_size
 from hei_store.storage import catalog, rows
@@ -69,7 +69,7 @@ class Version:
             earlier._words if earlier else ([], pack(NO_SLOTS), 0)
         )
         self._fields: dict[Field, Overlays] = {}
-        self.groups: dict[Field, Any] = {}  # what MaxSim has worked out for this version
+        self.groups: dict[tuple[Field, ...], Any] = {}  # what MaxSim has worked out
         if earlier:
             same = earlier.segments == self.segments
             self._fields = {
@@ -244,6 +244,12 @@ class Version:
             overlays = self.overlays(condition.field)
             return overlays.passing(condition, self.header.salt, self.live.bitmap, reveal)
 
+    def counts(self, field: Field, among: Array) -> list[tuple[Any, int]]:
+        """Values and list items, with how many of these live slots have each. Values may recur."""
+        with self._lock:
+            reveal = partial(self._values_of, field)
+            return self.overlays(field).counts(self.header.salt, among, reveal)
+
     def overlays(self, field: Field) -> Overlays:
         with self._lock:
             overlays = self._fields.get(field) or self._stored_overlays(field)
@@ -277,7 +283,7 @@ class Version:
         )
 
     def _values_of(self, field: Field, slots: Array) -> list[Any]:
-        ascending = np.sort(slots)
+        ascending = np.unique(slots)
         pages = self.pages_of([heading_of(field)], ascending)
-        values = [canonical(value) for _, page in pages for value in values_in(page, field)]
+        values = [value for _, page in pages for value in values_in(page, field)]
         return [values[at] for at in ascending.searchsorted(slots).tolist()]

@@ -141,6 +141,13 @@ def field_of(key: str | Field) -> Field:
     return Attribute(key) if key in ("$id", "$source") else tuple(key.split("."))
 
 
+def named_field(purpose: str, key: str | Field) -> Field:
+    """`field_of` for a key by itself, where a mistyped attribute must not pass for metadata."""
+    if isinstance(field := field_of(key), tuple) and isinstance(key, str) and key.startswith("$"):
+        raise InputError(f'Cannot {purpose} {key!r}. Use a metadata key, or "$source".')
+    return field
+
+
 def where(field: Field, name: str, operand: Any) -> Filter:
     """The filter for one operator of the dict syntax, such as `where(("year",), "$gte", 2020)`."""
     match name:

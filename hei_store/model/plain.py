@@ -3,6 +3,7 @@
 Other libraries' types are known by name, so that none of those libraries is imported.
 """
 
+import json
 import os
 from collections.abc import Sequence, Set, ValuesView
 from contextlib import suppress
@@ -75,6 +76,18 @@ def _sorted(items: list[Any]) -> list[Any]:
         return sorted(items)
     except TypeError:
         return sorted(items, key=repr)
+
+
+def jsonable(value: Any) -> Any:
+    """In types that strict JSON has. Dates, decimals, NaN and the like become text."""
+    return json.loads(json.dumps(value, default=_as_json), parse_constant=str)
+
+
+def _as_json(value: Any) -> Any:
+    if hasattr(value, "isoformat"):
+        return value.isoformat()
+    is_number = isinstance(value, np.generic) and value.dtype.kind in "biuf"
+    return json.loads(str(value).lower()) if is_number and np.isfinite(value) else str(value)
 
 
 def without_gaps(items: list[Any]) -> list[Any]:

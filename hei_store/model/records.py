@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from hei_store.model.checks import Array
+from hei_store.model.plain import jsonable
 
 
 @dataclass(slots=True)
@@ -19,6 +20,11 @@ class Record:
     payload: str | None = field(default=None, repr=False)  # an adapter's own data; never searched
     owner: str | None = field(default=None, repr=False)  # the sync that may remove it
 
+    def to_dict(self) -> dict[str, Any]:
+        """The id, text, metadata, source and position, in types that strict JSON has."""
+        fields = {"id": self.id, "text": self.text, "metadata": jsonable(self.metadata)}
+        return fields | {"source": self.source, "position": self.position}
+
 
 @dataclass(slots=True)
 class Hit(Record):
@@ -31,3 +37,8 @@ class Hit(Record):
     def passage(self) -> str:
         """The text of the window in reading order, or the hit's own if none was asked for."""
         return "\n".join(record.text or "" for record in self.window or (self,))
+
+    def to_dict(self) -> dict[str, Any]:
+        """A record's fields, the score, and the window if one was asked for."""
+        window = {"window": [record.to_dict() for record in self.window]} if self.window else {}
+        return super().to_dict() | {"score": self.score} | window

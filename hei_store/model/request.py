@@ -1,7 +1,7 @@
 """A search's options, checked once."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import isnan
 from numbers import Real
 from typing import Any, Literal, TypedDict, get_args
@@ -11,7 +11,7 @@ from numpy.typing import ArrayLike
 from hei_store.model.checks import Array, as_floats, as_matrix, as_query, one_of, whole_number
 from hei_store.model.config import Metric
 from hei_store.model.errors import InputError
-from hei_store.model.filters import Attribute, Field, Filter, field_of
+from hei_store.model.filters import Attribute, Field, Filter, named_field
 
 Mode = Literal["dense", "keyword", "hybrid", "maxsim"]
 Fusion = Literal["weighted", "rrf"]
@@ -23,6 +23,8 @@ _MODES, _FUSIONS = get_args(Mode), get_args(Fusion)
 class Options(TypedDict, total=False):
     """What `Collection.search` takes by keyword. Any of them combine."""
 
+    offset: int
+    """Skip this many hits. Pages that differ only in this never repeat or skip a hit."""
     text: str | None
     """The question, for keyword search and for a reranker."""
     mode: Mode | None
@@ -39,8 +41,8 @@ class Options(TypedDict, total=False):
     """Pick by maximal marginal relevance, with this weight on relevance against diversity."""
     min_score: float | None
     """Leave out hits that score less."""
-    group_by: str | Field | None
-    """Give only the best chunk for each value of this metadata key, or of "$source"."""
+    group_by: str | Sequence[str] | None
+    """Give only the best chunk for each value of a metadata key or "$source", or of several."""
     window: int
     """Attach this many neighbouring chunks on each side of a hit."""
     rerank: Reranker | None
@@ -59,16 +61,21 @@ class Request:
     recall: float
     pool: int  # how many ranked rows the last steps choose `k` from
     depth: int  # how many rows each ranking gives
+    offset: int = 0
     text: str | None = None
     mode: Mode = "dense"
     fusion: Fusion = "weighted"
     alpha: float = 0.5
     mmr: float | None = None
     min_score: float | None = None
-    group_by: Field | None = None
+    group_by: tuple[Field, ...] = ()
     window: int = 0
     rerank: Reranker | None = None
     fetch_k: int | None = None
+
+    def in_round(self, number: int) -> Request:
+        """The first round is the first page's search, and each next one is twice as deep."""
+        return replace(self, pool=self.pool << number, depth=self.depth << number)
 
 
 def with_options(
@@ -93,16 +100,22 @@ def with_options(
         request.vector = (_as_queries if request.mode == "maxsim" else as_query)(vector, metric)
     _check(request)
     request.window = whole_number("window", request.window, 0)
-    if request.group_by is not None:
-        request.group_by = _group_field(request.group_by)
-    elif request.mode == "maxsim":
-        request.group_by = Attribute.SOURCE
+    request.offset = whole_number("offset", request.offset, 0)
+    keys = options.get("group_by")
+    if keys is not None or request.mode == "maxsim":
+        request.group_by = _group_fields("$source" if keys is None else keys)
+    else:
+        request.group_by = ()
     if request.fetch_k is not None:
         request.fetch_k = max(k, whole_number("fetch_k", request.fetch_k))
-    if request.mmr is not None or request.rerank is not None:
+    if chooses := request.mmr is not None or request.rerank is not None:
         request.pool = request.depth = request.fetch_k or max(20, 4 * k)
+    elif request.mode == "keyword":  # which is exact, so one round serves any page
+        request.pool = request.depth = request.offset + k
     if request.mode == "hybrid":
         request.depth = request.fetch_k or max(_FUSION_DEPTH, request.pool)
+        if request.offset and not chooses:
+            request.pool = request.depth
     return request
 
 
@@ -134,10 +147,13 @@ def _as_queries(vectors: ArrayLike, metric: Metric) -> Array:
     return as_matrix(queries[None] if queries.ndim == 1 else queries, metric)
 
 
-def _group_field(key: str | Field) -> Field:
-    if isinstance(field := field_of(key), tuple) and isinstance(key, str) and key.startswith("$"):
-        raise InputError(f'Cannot group by {key!r}. Use a metadata key, or "$source".')
-    return field
+def _group_fields(keys: Any) -> tuple[Field, ...]:
+    """A source comes with its owner, since two owners' documents may share a name."""
+    keys = keys if isinstance(keys, list | tuple) else [keys]
+    if not keys:
+        raise InputError("group_by needs at least one key.")
+    fields = tuple(dict.fromkeys(named_field("group by", key) for key in keys))
+    return (*fields, Attribute.OWNER) if Attribute.SOURCE in fields else fields
 
 
 def _is_real(value: object) -> bool:

@@ -22,7 +22,7 @@ from hei_store.model.checks import Array, checked_text
 from hei_store.model.config import HEIConfig
 from hei_store.model.entries import Entry, Wanted
 from hei_store.model.errors import InputError, MismatchError, NotFoundError, StorageError
-from hei_store.model.filters import Attribute, Filter
+from hei_store.model.filters import Attribute, Field, Filter
 from hei_store.model.info import CollectionInfo, Report, Terms
 from hei_store.model.records import Hit, Record
 from hei_store.model.request import Request
@@ -155,14 +155,18 @@ class ShardedBackend:
     def oldest(self) -> list[Record]:
         return list(chain(*self._gather(ShardFile.oldest)))
 
-    def listing(self, tree: Filter | None) -> dict[str, int]:
-        return _joined(self._gather(ShardFile.listing, tree))
+    def listing(self, tree: Filter | None, part: slice) -> dict[str, int]:
+        listed = _joined(self._gather(ShardFile.listing, tree, slice(part.stop)))
+        return dict([*listed.items()][part])
+
+    def facets(self, field: Field, tree: Filter | None) -> list[tuple[Any, int]]:
+        return list(chain(*self._gather(ShardFile.facets, field, tree)))
 
     def get(self, stamps: Mapping[str, int], tree: Filter | None) -> dict[str, Record]:
         return _joined(self._gather(ShardFile.get, stamps, tree))
 
     def search(self, request: Request) -> list[Hit]:
-        if request.mode == "maxsim" and not isinstance(request.group_by, Attribute):
+        if request.mode == "maxsim" and set(Attribute).isdisjoint(request.group_by):
             raise InputError(
                 "A maxsim search needs each document on one shard. Make the documents the"
                 " records' sources, and leave group_by out."
@@ -175,7 +179,7 @@ class ShardedBackend:
         size = rows * (4 * (self._terms.dimension or 0) + _USUAL_RECORD)
         # A reranker stays with its caller.
         parts = self._gather(ShardFile.rankings, replace(request, rerank=None), known, size=size)
-        return pipeline.finish(request, Rankings.merged([*map(unpacked, parts)], request.depth))
+        return pipeline.finish(request, Rankings.merged([*map(unpacked, parts)], request))
 
     def explain(self, request: Request) -> Explanation:
         """The shards' plans, and their rows at each stage added up."""

@@ -16,7 +16,7 @@ from hei_store.model.info import Terms
 from hei_store.model.records import Record
 from hei_store.model.request import Request
 from hei_store.model.rows import Row, VectorType, matrix_of
-from hei_store.retrieval.ranking import Found, Rankings
+from hei_store.retrieval.ranking import Found, Rankings, Round
 from hei_store.storage import catalog, rows
 
 _LEAVING = "sharding/leaving"  # ids that a write in progress is putting on another shard
@@ -40,8 +40,8 @@ class ShardFile(FileBackend):
 
     def rankings(self, request: Request, known: Statistics | None) -> PackedRankings:
         def rank(searcher: Searcher) -> PackedRankings:
-            dense, keyword, windows = searcher.rankings(request, known)
-            plain = [[(f.score, tuple(f.row), f.group) for f in of] for of in (dense, keyword)]
+            rounds, windows = searcher.rankings(request, known)
+            plain = [[[(f.score, tuple(f.row), f.group) for f in of] for of in r] for r in rounds]
             return plain, windows, searcher.version.header.vector_type
 
         return self._read(rank)
@@ -103,5 +103,5 @@ def unpacked(rankings: PackedRankings) -> Rankings:
         pairs = zip(ranking, matrix, strict=True)
         return [Found(score, Row(*row), vector, group) for (score, row, group), vector in pairs]
 
-    (dense, keyword), windows, stored = rankings
-    return Rankings(found(dense), found(keyword), windows)
+    rounds, windows, stored = rankings
+    return Rankings([Round(*map(found, both)) for both in rounds], windows)

@@ -99,10 +99,10 @@ def test_rankings_of_shards_merge_into_the_wholes(mode):
     query = query if mode["mode"] == "maxsim" else query[0]
     counted = [shard._backend._read(Searcher.word_statistics, keys) for shard in shards]
     known = Statistics(*map(sum, zip(*counted, strict=True)))
-    for options in every_combination(mmr=0.5, group_by="shelf", rerank=by_length):
+    for options in every_combination(mmr=0.5, group_by="shelf", rerank=by_length, offset=35):
         request = with_options(query, 5, None, 1.0, "cosine", text="w3 w7", **mode, **options)
         parts = [shard._backend._read(Searcher.rankings, request, known) for shard in shards]
-        found = pipeline.finish(request, Rankings.merged(parts, request.depth))
+        found = pipeline.finish(request, Rankings.merged(parts, request))
         assert found == whole.search(query, 5, None, 1.0, text="w3 w7", **mode, **options)
 
 
@@ -121,7 +121,9 @@ def test_rankings_of_shards_merge_into_the_wholes(mode):
         ({"min_score": float("nan")}, "min_score must be a number"),
         ({"window": -1}, "window"),
         ({"fetch_k": 2.5}, "fetch_k"),
-        ({"group_by": ["a"]}, "must be a string"),
+        ({"group_by": ["a", 1]}, "must be a string"),
+        ({"group_by": []}, "at least one key"),
+        ({"offset": -1}, "offset must"),
         ({"group_by": "$sauce"}, "Cannot group by"),
         ({"rerank": by_length}, "needs the question"),
         ({"text": "a", "rerank": "a-model"}, "rerank must be a function"),

@@ -16,6 +16,7 @@ from hei_store.adapters import common
 from hei_store.adapters.common import Closing, Location, Settings, closed_on_error, threaded
 from hei_store.adapters.langchain.documents import (
     DEFAULT,
+    SOURCE_KEY,
     Ids,
     Keys,
     Metadatas,
@@ -315,6 +316,10 @@ class HEIVectorStore(VectorStore, Closing):
 
     def count(self, filter: DocumentFilter = None) -> int:
         return self.collection.count(tree_of(filter))
+
+    def facets(self, key: str, filter: DocumentFilter = None) -> dict[Any, int]:
+        """How many matching documents have each value of a metadata key, most common first."""
+        return common.facets(self.collection, key, tree_of(filter), SOURCE_KEY)
 
     def delete(
         self,

@@ -2,7 +2,6 @@
 
 from dataclasses import replace
 from inspect import signature
-from itertools import islice
 from typing import Any
 
 from llama_index.core import chat_engine
@@ -50,7 +49,8 @@ def search(
     tree = tree_of(query.filters, options.pop("filter", None), by_id, by_document)
     if query.query_embedding is None and not options["text"] and options["mode"] != "keyword":
         # There is nothing to rank by, as when an auto-retriever turns a question into filters.
-        nodes = [node_of(record) for record in islice(collection.records(tree, page_size=k), k)]
+        records = collection.records(tree, offset=options.get("offset", 0), limit=k)
+        nodes = [node_of(record) for record in records]
         return VectorStoreQueryResult(nodes, None, [node.node_id for node in nodes])
     hits = collection.search(query.query_embedding, k, tree, **options)
     nodes = [node_of(hit) for hit in hits]

@@ -16,10 +16,16 @@ from llama_index.core.vector_stores.simple import SimpleVectorStore
 from llama_index.core.vector_stores.types import DEFAULT_PERSIST_DIR, BasePydanticVectorStore
 from pydantic import Field, PrivateAttr
 
-from hei_store.adapters.common import Closing, Location, Settings, open_collection, threaded
+from hei_store.adapters.common import Closing, Location, Settings, facets, open_collection, threaded
 from hei_store.adapters.llama_index.docstore import HEIDocumentStore
 from hei_store.adapters.llama_index.embeddings import embedder_of
-from hei_store.adapters.llama_index.filters import NodeFilter, tree_of, unsplit, with_ids
+from hei_store.adapters.llama_index.filters import (
+    SOURCE_KEY,
+    NodeFilter,
+    tree_of,
+    unsplit,
+    with_ids,
+)
 from hei_store.adapters.llama_index.graphs import HEIGraphStore, HEIPropertyGraphStore
 from hei_store.adapters.llama_index.index_store import HEIIndexStore
 from hei_store.adapters.llama_index.nodes import node_of, records_of
@@ -130,6 +136,10 @@ class HEIVectorStore(BasePydanticVectorStore, Closing):
         else:
             records = self.client.records(tree) if keys is None else self.client.get(keys)
         return [node_of(record, embeddings) for record in records]
+
+    def facets(self, key: str, filters: NodeFilter = None) -> dict[Any, int]:
+        """How many matching nodes have each value of a metadata key, most common first."""
+        return facets(self.client, key, tree_of(filters), SOURCE_KEY)
 
     def delete(self, ref_doc_id: str, **delete_kwargs: Any) -> None:
         """Delete a document's chunks, or the node with this id if it was stored unsplit.

@@ -31,16 +31,6 @@ class Statistics(NamedTuple):
 
 
 @kernel
-def _count_rows(slots: Array, starts: Array, stops: Array, live: Array, counts: Array) -> None:
-    for word in range(len(starts)):
-        count, previous = u64(0), -1
-        for slot in slots[starts[word] : stops[word]]:
-            count += has(live, slot) & u64(slot != previous)
-            previous = slot
-        counts[word] += count
-
-
-@kernel
 def _offer_matches(
     words: Words,
     spans: tuple[Array, Array],
@@ -84,7 +74,7 @@ def holders(keys: Array, parts: Sequence[Words], live: Array) -> Array:
     """How many of the slots in the `live` bitmap have each of the words in `keys`."""
     counts = np.zeros(len(keys), np.uint64)
     for postings, _, _ in parts:
-        _count_rows(postings.slots, *postings.spans(keys), live, counts)
+        counts += postings.holders(*postings.spans(keys), live)
     return counts
 
 

@@ -4,7 +4,7 @@ from bisect import bisect_left, bisect_right
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import suppress
-from itertools import compress, repeat, starmap
+from itertools import chain, compress, repeat, starmap
 from operator import is_not
 from typing import Any
 
@@ -31,6 +31,7 @@ class Column:
         self.lists, self.size = lists, size  # every slot is under `size`
         self._answers: dict[Condition, Array] = {}
         self._in_order: dict[Kind, tuple[list[Any], Postings]] = {}
+        self._values = defaultdict[Kind, dict[int, Any]](dict)  # those counted so far, by key
         self.revealed_at = 0  # the latest commit whose records `_in_order` was read from
 
     @classmethod
@@ -74,6 +75,26 @@ class Column:
                 del self._answers[next(iter(self._answers))]
         self._answers[condition] = answer
         return answer
+
+    def counts(self, salt: bytes, among: Array, reveal: Reveal) -> Iterator[tuple[Any, int]]:
+        """Each value or list item but None, with how many of these slots have it.
+
+        Keys are hashes, so a value is read from a record when it is first counted.
+        """
+        for kind in self.lists.keys() - {Kind.NULL, Kind.LIST}:
+            lists, known = self.whole(kind), self._values[kind]
+            counts = lists.holders(lists.offsets[:-1], lists.offsets[1:], among)
+            present = np.flatnonzero(counts)
+            keys = lists.keys[present].tolist()
+            if new := [at for at, key in enumerate(keys) if key not in known]:
+                values = reveal(lists.first_holders(present[new], among))
+                if kind < Kind.ITEM:
+                    known.update(zip(map(keys.__getitem__, new), values, strict=True))
+                else:
+                    items = list(chain.from_iterable(values))
+                    item_keys = keys_of(kind, list(map(canonical, items)), salt).tolist()
+                    known.update(zip(item_keys, items, strict=True))
+            yield from zip(map(known.get, keys), counts[present].tolist(), strict=True)
 
     def _passing(
         self, condition: Condition, salt: bytes, usable: Array, reveal: Reveal
@@ -139,7 +160,7 @@ class Column:
             lists = self.whole(kind)
             at = np.flatnonzero(holds(usable, _between(lists, 0, len(lists.keys))))
             present, first = np.unique(lists.offsets.searchsorted(at, "right") - 1, True)
-            values = reveal(lists.slots[at[first]])
+            values: list[Any] = list(map(canonical, reveal(lists.slots[at[first]])))
             order = sorted(range(len(values)), key=values.__getitem__)
             present = present[order]
             offsets = np.append(0, np.diff(lists.offsets)[present].cumsum()).astype(np.int64)

@@ -1,7 +1,8 @@
 """One field of a whole collection: the segments' columns, then columns of what changed since."""
 
 from collections.abc import Iterator
-from typing import NamedTuple
+from itertools import chain
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -66,6 +67,10 @@ class Overlays(NamedTuple):
         if condition.test == "in" and None in condition.operand:  # which a missing value counts as
             passing |= live ^ self.passing(Condition((), "exists", None), salt, live, reveal)
         return passing
+
+    def counts(self, salt: bytes, among: Array, reveal: Reveal) -> list[tuple[Any, int]]:
+        each = (column.counts(salt, usable, reveal) for column, usable in self._current(among))
+        return list(chain.from_iterable(each))
 
     def _check_for_lists(self, condition: Condition) -> None:
         """A list that nothing here could equal was meant as a choice of values."""
