@@ -51,9 +51,9 @@ class Collection:
     Any number of threads and processes may use one file. Each write is all or nothing, and on disk
     when it returns; each read sees the latest commit. Without a path the store is in memory.
 
-    `metric`, `precision` and `config` shape a new collection, and must match an existing one. Given
-    an `embedder`, the collection records that model and refuses any other. With `read_only=True`
-    or `create=False`, a missing file or collection is a `NotFoundError`.
+    `metric`, `precision`, `language` and `config` shape a new collection, and must match an
+    existing one. Given an `embedder`, the collection records that model and refuses any other. With
+    `read_only=True` or `create=False`, a missing file or collection is a `NotFoundError`.
     """
 
     _contract: Contract
@@ -65,6 +65,7 @@ class Collection:
         *,
         metric: Metric | None = None,
         precision: Precision | None = None,
+        language: str | None = None,
         config: HEIConfig | None = None,
         recall: float = DEFAULT_RECALL,
         embedder: Embedder | None = None,
@@ -72,7 +73,7 @@ class Collection:
         create: bool = True,
     ) -> None:
         name, recall = checked_text("A collection's name", name), recall_target(recall)
-        fields = {"metric": metric, "precision": precision}
+        fields = {"metric": metric, "precision": precision, "language": language}
         wanted = asked_for(config, HEIConfig(), **fields)
         backend = self._open(path, name, wanted if create and not read_only else None, read_only)
         try:

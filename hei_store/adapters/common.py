@@ -31,6 +31,7 @@ class Settings(TypedDict, total=False):
     recall: float
     metric: Metric | None
     precision: Precision | None
+    language: str | None
     config: HEIConfig | None
     read_only: bool
     create: bool

@@ -12,6 +12,12 @@ from hei_store.model.errors import InputError, MismatchError
 from hei_store.model.info import Terms
 from hei_store.model.records import Record
 
+_FIXED = {
+    "metric": "uses the {} metric",
+    "precision": "stores {} vectors",
+    "language": "has {} as its language",
+}
+
 
 def asked_for(config: HEIConfig | None, otherwise: HEIConfig, **fields: Any) -> HEIConfig:
     """The configuration that an opening call amounts to. Fields that are None were not given."""
@@ -45,16 +51,13 @@ class Contract:
         return Contract(self._label, self._config, embedder, self._oldest)
 
     def check_config(self, wanted: HEIConfig) -> None:
-        if wanted.metric != self._config.metric:
-            raise MismatchError(
-                f"{self._label} uses the {self._config.metric} metric, not {wanted.metric}."
-                " Leave the metric out, or use another collection."
-            )
-        if wanted.precision != self._config.precision:
-            raise MismatchError(
-                f"{self._label} stores {self._config.precision} vectors, not {wanted.precision}."
-                " Leave the precision out, or use another collection."
-            )
+        for field, verb in _FIXED.items():
+            ours, asked = getattr(self._config, field), getattr(wanted, field)
+            if asked != ours:
+                raise MismatchError(
+                    f"{self._label} {verb.format(ours)}, not {asked}."
+                    f" Leave the {field} out, or use another collection."
+                )
         if wanted != self._config:
             raise MismatchError(
                 f"{self._label} was created with {self._config}, not {wanted}."

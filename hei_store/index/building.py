@@ -67,7 +67,7 @@ def from_file(database: Database, start: Header, queries: Array | None) -> Built
     ):
         draft = Generation.draft(config, vectors(numbers[generation.sample_of(count)]), count)
         codes = draft.allocate(count)
-        lists = Lists.of(encoded_pages(), start.salt)
+        lists = Lists.of(encoded_pages(), start)
         codes = codes.part(slice(size))
         snapshot, sampled = Snapshot.sealing(draft.trained(codes), codes), queries is None
         if queries is None:
@@ -101,7 +101,7 @@ def while_writing(
 
     with forks.this_thread.lock, helpers() as start:
         snapshot = start(partial(Snapshot.learn, empty.parsed_config(), matrix))
-        invert = partial(Lists.of, pages(), empty.salt)
+        invert = partial(Lists.of, pages(), empty)
         header, inverted = shelf.write(lambda tx, now: (commit(tx, now), start(invert)))
         if header is None or header.changes != empty.changes + count:  # someone wrote first
             return header, None

@@ -14,7 +14,7 @@ from hei_store.core.bitmaps import bitmap_of, holds, members
 from hei_store.core.searching import bm25
 from hei_store.core.searching.bm25 import Statistics
 from hei_store.core.snapshot import Allowed, Explanation
-from hei_store.index import late_interaction, words
+from hei_store.index import late_interaction, wording
 from hei_store.index.passing import passing
 from hei_store.index.version import Version
 from hei_store.model.checks import Array
@@ -167,7 +167,7 @@ class Searcher:
         )
 
     def word_statistics(self, keys: Array) -> Statistics:
-        """How common the words of `words.question_keys` are, whatever the filter."""
+        """How common the words of `wording.question_keys` are, whatever the filter."""
         (parts, total), live = self.version.words(), self.version.live
         return Statistics(live.size, total, bm25.holders(keys, parts, live.bitmap))
 
@@ -224,7 +224,8 @@ class Searcher:
 
     def _by_words(self, question: str, known: Statistics | None) -> Ranker:
         """Ranks by BM25, with this collection's own statistics unless others are given."""
-        keys, (parts, _) = words.question_keys(question), self.version.words()
+        keys = wording.question_keys(question, self.version.header.parsed_config().language)
+        parts, _ = self.version.words()
         best = partial(bm25.best, keys, parts, known or self.word_statistics(keys))
         return lambda k, among: self._found(*best(among.bitmap, max(1, min(k, among.size))))
 

@@ -60,12 +60,13 @@ class Lists(NamedTuple):
     columns: Columns
 
     @classmethod
-    def of(cls, pages: Iterable[tuple[Array, Page]], salt: bytes) -> Lists:
+    def of(cls, pages: Iterable[tuple[Array, Page]], header: Header) -> Lists:
         """From pages of rows, each of which comes with its slots."""
 
         def invert(slots: Array, page: Page) -> Lists:
             pause()
-            return cls(words.invert(page.text, slots), Columns.of(page, slots, salt))
+            lists = words.invert(page.text, slots, header.parsed_config().language)
+            return cls(lists, Columns.of(page, slots, header.salt))
 
         return piled((invert(*page) for page in pages), cls.merged)
 

@@ -249,7 +249,7 @@ class Upkeep:
         start = 0 if size - first > isqrt(2 * size * TAIL) else first
         merged = [old for old in version.segments if old.start >= start]
         parts = [Lists(old.postings("words"), old.whole_columns()) for old in merged]
-        parts.append(Lists.of(version.pages(HEADINGS, sealed), header.salt))
+        parts.append(Lists.of(version.pages(HEADINGS, sealed), header))
         revision = min([header.sequence, *(old.revision or 0 for old in merged)]) or None
 
         def finish() -> None:
@@ -272,21 +272,25 @@ class Upkeep:
         return finish
 
     def amend(self) -> None:
-        """Bring the segments' filter columns up to date with the metadata. The rest is kept."""
+        """Bring the segments' filter columns up to date with the metadata.
+
+        The rest is kept, except that segments of format 1 also get today's words.
+        """
         self._with_version(self._read_to_amend)
 
     def _read_to_amend(self, version: Version) -> Callable[[], object]:
         start, draft = version.header, Draft(self._shelf, version.header)
         for old in version.segments:
-            if old.revision is None:
-                parts, pages = [], version.pages(HEADINGS, old.start, old.stop)
+            if not version.is_up_to_date:
+                lists, columns = Lists.of(version.pages(HEADINGS, old.start, old.stop), start)
+                draft.add("words", old.start, old.stop, lists._asdict())
             else:
-                slots = version.amended_since(old.revision, old.stop)
+                slots = version.amended_since(old.revision or 0, old.stop)
                 slots = slots[slots >= old.start]
-                parts = [old.whole_columns().without(slots)]
                 pages = version.pages_of(HEADINGS, slots)
-            changed = (Columns.of(page, slots, start.salt) for slots, page in pages)
-            columns = Columns.merged([*parts, piled(changed, Columns.merged)])
+                changed = (Columns.of(page, slots, start.salt) for slots, page in pages)
+                kept = old.whole_columns().without(slots)
+                columns = Columns.merged([kept, piled(changed, Columns.merged)])
             draft.add("columns", old.start, old.stop, columns.arrays())
 
         def update(tx: Transaction, header: Header) -> Header | None:

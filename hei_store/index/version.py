@@ -212,6 +212,11 @@ class Version:
         """The first slot of the tail."""
         return self.segments[-1].stop if self.segments else 0
 
+    @property
+    def is_up_to_date(self) -> bool:
+        """A segment of format 1 has no filter columns, and words that were split by other rules."""
+        return all(segment.revision is not None for segment in self.segments)
+
     # Words
 
     def words(self) -> tuple[list[Words], int]:
@@ -219,15 +224,14 @@ class Version:
         with self._lock:
             parts, counted, total = self._words
             if counted is not self.live.bitmap:
-                if self.segments and not parts:
+                if self.segments and not parts and self.is_up_to_date:
                     parts = reduce(words.extended, (s.words() for s in self.segments), parts)
                     counted = Allowed.every(self.sealed).bitmap
                     total = sum(int(part.lengths.sum()) for part in parts)
                 if (start := parts[-1].start + len(parts[-1].lengths) if parts else 0) < self.size:
+                    language = self.header.parsed_config().language
                     pages = self.pages(["text"], start)
-                    tail = postings.merge(
-                        *(words.invert(page.text, slots) for slots, page in pages)
-                    )
+                    tail = postings.merge(*(words.invert(p.text, at, language) for at, p in pages))
                     parts = words.extended(parts, words.part_of(tail, start, self.size))
                 live, was = self.live.bitmap, np.zeros_like(self.live.bitmap)
                 was[: len(counted)] = counted

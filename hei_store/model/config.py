@@ -4,6 +4,8 @@ from dataclasses import asdict, dataclass
 from math import comb
 from typing import Any, Literal, Self, get_args
 
+import Stemmer
+
 from hei_store.model.checks import one_of, whole_number
 from hei_store.model.errors import InputError
 
@@ -12,6 +14,7 @@ Kind = Literal["learned", "positive", "negative"]
 Precision = Literal["float32", "float16"]
 Stage1 = Literal["sketch", "overlap"]
 
+LANGUAGES = (*Stemmer.algorithms(), "none")
 DEFAULT_RECALL = 0.99
 MAX_DIMENSION = 8192
 MAX_ATOMS = 4096
@@ -68,9 +71,11 @@ class HEIConfig:
     stage1: Stage1 = "sketch"
     rerank: int = 200
     precision: Precision = "float32"  # to which vectors are rounded before they are stored
+    language: str = "english"  # whose stemmer keyword search uses, or "none"
 
     def __post_init__(self) -> None:
         one_of("precision", self.precision, get_args(Precision))
+        one_of("language", self.language, LANGUAGES)
         one_of("metric", self.metric, get_args(Metric))
         one_of("stage1", self.stage1, get_args(Stage1))
         object.__setattr__(self, "rerank", whole_number("rerank", self.rerank))

@@ -16,7 +16,7 @@ import ray
 
 from hei_store.core.searching.bm25 import Statistics
 from hei_store.core.snapshot import Explanation
-from hei_store.index import words
+from hei_store.index import wording
 from hei_store.model.changes import Deletion, Update, Write
 from hei_store.model.checks import Array, checked_text
 from hei_store.model.config import HEIConfig
@@ -173,7 +173,8 @@ class ShardedBackend:
             )
         known = None
         if request.text is not None and request.mode in ("keyword", "hybrid"):
-            counted = self._gather(ShardFile.word_statistics, words.question_keys(request.text))
+            keys = wording.question_keys(request.text, self.config.language)
+            counted = self._gather(ShardFile.word_statistics, keys)
             known = Statistics(*map(sum, zip(*counted, strict=True)))  # type: ignore[arg-type]
         rows = request.depth * (2 if request.mode == "hybrid" else 1)
         size = rows * (4 * (self._terms.dimension or 0) + _USUAL_RECORD)

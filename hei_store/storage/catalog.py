@@ -74,7 +74,7 @@ class Span(NamedTuple):
 
     start: int
     stop: int
-    revision: int | None  # the commit that its filter columns are as of; None if it has none
+    revision: int | None  # the commit that its filter columns are as of; None if it is format 1's
 
 
 @lru_cache(maxsize=32)

@@ -103,7 +103,7 @@ def _format_2(sql: sqlite3.Connection) -> None:
         "ALTER TABLE collections RENAME COLUMN split TO amended",
         "ALTER TABLE collections ADD COLUMN salt BLOB",
         "ALTER TABLE records ADD COLUMN checksum INTEGER",
-        # So many amendments make the next upkeep build the segments' filter columns.
+        # So many amendments make the next upkeep build the segments' filter columns and words.
         "UPDATE collections SET amended = learned << 40, salt = randomblob(16),"
         " sequence = sequence + 1, generation = generation + 1",
     ):

@@ -2,7 +2,7 @@ import shutil
 import sqlite3
 from contextlib import closing
 from pathlib import Path
-from unittest.mock import patch
+from unittest.mock import Mock, patch
 
 import numpy as np
 import pytest
@@ -11,6 +11,7 @@ from hei_store import Collection, StorageError
 from hei_store.core.learning import training
 from hei_store.core.learning.generation import Generation
 from hei_store.core.searching import calibration
+from hei_store.index import words
 from hei_store.model.entries import Entry
 from hei_store.storage import migrations, schema
 from tests.formats.make import DELETED, MODEL, ROWS, record
@@ -105,3 +106,18 @@ def test_a_migration_that_fails_changes_nothing(stored):
     with patch.object(migrations, "MIGRATIONS", steps), pytest.raises(StorageError):
         Collection(stored)
     assert stored.read_bytes() == before
+
+
+@pytest.mark.parametrize("read_only", [True, False])
+def test_a_file_of_format_1_is_searched_by_todays_words(path, read_only, monkeypatch):
+    shutil.copyfile(Path(__file__).with_name("format-1.hei"), path)
+    with closing(sqlite3.connect(path)) as sql, sql:  # a text that its stored lists know nothing of
+        sql.execute("UPDATE records SET text = 'Call getUserName' WHERE id = '3'")
+    with Collection(path, read_only=read_only) as docs:
+        assert ids_of(docs.search(text="user_name")) == ["3"]
+        assert ids_of(docs.search(text="part3")) == []
+    if not read_only:  # the words are now stored, so only the tail's are worked out again
+        monkeypatch.setattr(words, "invert", spy := Mock(side_effect=words.invert))
+        with Collection(path) as docs:
+            assert ids_of(docs.search(text="user_name")) == ["3"]
+        assert sum(len(call.args[0]) for call in spy.call_args_list) == 5

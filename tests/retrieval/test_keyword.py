@@ -4,14 +4,14 @@ from math import log
 import numpy as np
 import pytest
 
-from hei_store import Collection
+from hei_store import Collection, InputError, MismatchError
 from hei_store.core import splitting
-from hei_store.index import words
+from hei_store.index import wording, words
 from tests.retrieval.small import holding, rows_of
 
 
-def finds(question, *texts):
-    with holding(texts=texts) as docs:
+def finds(question, *texts, **options):
+    with holding(texts=texts, **options) as docs:
         return rows_of(docs.search(text=question))
 
 
@@ -160,6 +160,91 @@ def test_numbering_words_agrees_with_splitting_them(seed):
 
 def test_the_stored_keys_never_change():
     """Files hold these. If this fails, the format needs a new version."""
-    found = words.words_of("Ponies' café: XJ-4 東京")
-    assert found == ["ponies", "cafe", "xj", "4", "東", "京", "東京", "xj4"]
-    assert words.keys_of(found[:2]).tobytes().hex() == "fa6ce84cb8979e575833882cf5df1544"
+    found = wording.words_of("Ponies' café: XJ-4 東京 a.getHTTPName C#")
+    assert found[:8] == ["ponies", "café", "xj", "4", "xj4", "東", "京", "東京"]
+    assert found[8:] == ["a", "get", "http", "name", "gethttpname", "agethttpname", "c#"]
+    assert wording.keys_of(found[:2]).hex() == "fa6ce84cb8979e575833882cf5df1544"
+
+
+@pytest.mark.parametrize("language", ["english", "french"])
+def test_a_text_is_indexed_under_the_keys_of_its_words(language):
+    rng = np.random.default_rng(0)
+    bits = [*"aB7-_./:#+ ,'\n\0é東\u0301\u2013\u00ad\uff0e™", "Get", "user", "++", ". ", "été"]
+    texts = ["".join(bits[i] for i in rng.integers(len(bits), size=n % 20)) for n in range(2000)]
+    keys, offsets, slots = words.invert(texts, np.arange(len(texts)), language)
+    indexed = Counter(zip(np.repeat(keys, np.diff(offsets)).tolist(), slots.tolist(), strict=False))
+    each = (wording.keys_of(wording.words_of(text), language) for text in texts)
+    assert indexed == Counter(
+        (key, slot) for slot, own in enumerate(each) for key in np.frombuffer(own, "<u8").tolist()
+    )
+
+
+SPELLINGS = "loadUserFile LoadUserFile load_user_file LOAD_USER_FILE load-user-file".split()  # noqa: SIM905
+
+
+@pytest.mark.parametrize("question", [*SPELLINGS, "loaduserfile", "user file"])
+def test_an_identifier_is_found_in_any_casing(question):
+    texts = [f"Call self.{name}() first." for name in SPELLINGS]
+    assert sorted(finds(question, *texts, "Unrelated.")) == [0, 1, 2, 3, 4]
+
+
+@pytest.mark.parametrize(
+    ("one", "other"),
+    [
+        ("wifi", "Wi-Fi"),
+        ("WiFi", "wi\u2011fi"),
+        ("coworkers", "co-worker"),
+        ("nodejs", "Node.js"),
+        ("http server", "HTTPServer"),
+        ("url", "URLs"),
+        ("mcdonnell", "McDonnell-Douglas"),
+        ("base64_encode", "base64Encode"),
+        ("notepad", "Notepad++"),
+        ("c++", "C++17"),
+    ],
+)
+def test_two_spellings_find_each_other(one, other):
+    assert finds(one, "Unrelated.", other) == finds(other, "Unrelated.", one) == [1]
+
+
+def test_c_sharp_c_plus_plus_and_c_are_three_words():
+    texts = "Written in C.", "Written in C#.", "Written in C++, mostly.", "See C/C++ or page#c"
+    assert sorted(finds("c", *texts)) == [0, 3]
+    assert finds("C#?", *texts) == [1]
+    assert sorted(finds("C++", *texts)) == [2, 3]
+
+
+@pytest.mark.parametrize("name", ["pool_size_limit", "poolSizeLimit", "pool.size.limit"])
+def test_an_identifier_in_a_long_text_outranks_its_parts_in_a_short_one(name):
+    filler = " ".join(f"w{n}" for n in range(40))
+    texts = "pool size limit, pool size limit", f"{filler * 4} {name}", *[filler] * 200
+    assert finds(name, *texts) == [1, 0]
+
+
+@pytest.mark.parametrize(
+    ("language", "question", "text"),
+    [
+        ("russian", "новая книга", "Новый"),
+        ("german", "Haus", "Die Häuser"),
+        ("german", "die", "Die Häuser"),
+        ("french", "sécurités", "la sécurité"),
+        ("french", "securite", "la sécurité"),
+        ("french", "sécurité", "la securite"),
+        ("spanish", "canción", "Las canciones"),
+        ("turkish", "kitap", "Kitaplar\u0131"),
+    ],
+)
+def test_a_collection_stems_in_its_language(language, question, text):
+    assert finds(question + " zyzzyva", "Unrelated.", text, language=language) == [1]
+
+
+def test_the_language_is_fixed_at_creation(path):
+    holding(texts=["chevaux"] * 300, path=path, language="french").close()
+    with Collection(path) as docs:
+        docs.upsert(["new"], [[1, 0]], ["cheval"])
+        assert len(docs.search(text="cheval", k=1000)) == 301
+    with pytest.raises(MismatchError, match="french as its language, not german"):
+        Collection(path, language="german")
+    with pytest.raises(InputError, match=r"language must be .*'russian'"):
+        Collection(language="klingon")
+    assert finds("run", "runs", "run", language="none") == [1]

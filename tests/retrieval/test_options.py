@@ -6,7 +6,7 @@ import pytest
 from hei_store import Collection, InputError
 from hei_store.core.searching.bm25 import Statistics
 from hei_store.index.searcher import Searcher
-from hei_store.index.words import question_keys
+from hei_store.index.wording import question_keys
 from hei_store.model.request import with_options
 from hei_store.retrieval import pipeline
 from hei_store.retrieval.ranking import Rankings

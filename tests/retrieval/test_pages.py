@@ -115,7 +115,7 @@ def test_facets_agree_with_counting_through_writes_and_reopening(path):
         stored |= batch
         check()
         changed = {key: made() for key in list(stored)[::7]}
-        docs.update_metadata(changed, changed.values(), merge=False)
+        docs.update_metadata(list(changed), changed.values(), merge=False)
         docs.delete(gone := list(stored)[::11])
         stored = {key: values for key, values in (stored | changed).items() if key not in gone}
         check()

@@ -1,12 +1,11 @@
-"""Files hold the keys of stems, so every Python must stem alike, with or without PyStemmer."""
+"""Files hold the keys of stems, so no release of the stemmers may change them unnoticed."""
 
 import hashlib
 from concurrent.futures import ThreadPoolExecutor
 from itertools import product
 
-from snowballstemmer.porter_stemmer import PorterStemmer
-
-from hei_store.index.words import keys_of
+from hei_store.index.wording import keys_of
+from hei_store.model.config import LANGUAGES
 
 ROOTS = "", "a", "y", "sky", "hop", "hopp", "trekk", "fall", "agre", "relat", "gener", "x4", "мир"
 ENDINGS = """s ies sses eed ed ing y ational tional enci anci izer abli alli entli eli ousli ization
@@ -21,8 +20,15 @@ def test_keys_are_those_that_format_1_stored_in_whichever_thread():
     assert hashlib.sha256(b"".join(keys)).hexdigest()[:16] == "3107c5b211ed1413"
 
 
-def test_keys_are_those_of_the_pure_python_stemmer():
-    words = [word for word in WORDS[::7] if len(word) > 2]
-    stems = PorterStemmer().stemWords(words)
-    digests = (hashlib.blake2b(stem.encode(), digest_size=8).digest() for stem in stems)
-    assert keys_of(words).tobytes() == b"".join(digests)
+def test_every_language_keeps_its_keys():
+    words = [
+        *WORDS[::37],
+        "häusern",
+        "sécurités",
+        "canciones",
+        "пакетов",
+        "kitaplar\u0131",
+        "gemeenten",
+    ]
+    keys = b"".join(keys_of(words, language) for language in LANGUAGES)
+    assert hashlib.sha256(keys).hexdigest()[:16] == "3b0384dd54a4cfe4"
