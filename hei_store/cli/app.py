@@ -8,7 +8,7 @@ from typing import Annotated
 
 from typer import Exit, Option, Typer
 
-from hei_store.cli import indexing, measuring, moving, output, searching, upkeep
+from hei_store.cli import indexing, measuring, moving, output, searching, serving, upkeep
 from hei_store.model.errors import HEIError, InputError, MissingExtraError, NotFoundError
 
 # 1 is for a command that finished but has faults to report. Typer gives 2 for bad usage.
@@ -18,7 +18,12 @@ _STORAGE_FAULT = 4
 app = Typer(name="hei", no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 
 _PANELS: dict[str, dict[str, Callable[..., None]]] = {
-    "Everyday": {"index": indexing.index, "search": searching.search, "forget": indexing.forget},
+    "Everyday": {
+        "index": indexing.index,
+        "search": searching.search,
+        "forget": indexing.forget,
+        "mcp": serving.mcp,
+    },
     "Upkeep": {
         "info": upkeep.info,
         "check": upkeep.check,

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 _PROMPTS = "prompts"  # the namespace of entries that hold each model's two prompts
 
 
-def existing(store: Path, name: str | None) -> Collection:
+def existing(store: Path, name: str | None, read_only: bool = False) -> Collection:
     """The named collection, or else the store's only one, or else "default". Creates nothing."""
     from hei_store.collection import Collection
     from hei_store.transfer.reembedding import STAGING
@@ -24,7 +24,7 @@ def existing(store: Path, name: str | None) -> Collection:
     if name is None:
         names = [info.name for info in list_collections(store) if not info.name.endswith(STAGING)]
         name = names[0] if len(names) == 1 else "default"
-    return Collection(store, name, create=False)
+    return Collection(store, name, create=False, read_only=read_only)
 
 
 def model_for(
