@@ -85,6 +85,7 @@ def _build(path: Path, folder: Path, rows: int) -> None:
 def _record(row: int, vector: np.ndarray) -> Record:
     source, text = _source(row), f"Passage {row} is about topic {row % TOPICS}."
     metadata = {"source": source, "stamp": row, "team": f"team {row * 7 % 10}"}
+    metadata |= {"year": row % 1000, "tags": [f"tag {row % 47}", f"tag {row % 50}"]}
     return Record(str(row), vector, text, metadata, source, row % CHUNKS, owner="name:archive")
 
 
@@ -126,6 +127,10 @@ def _milliseconds(scratch: Path, rows: int) -> dict[str, float]:
         for name, make in FILTERS.items():
             asked = [(query, 10, make(n, others)) for n, query in enumerate(queries)]
             times[f"Search, {name}"] = time_each(lambda a: docs.search(*a), asked).median
+        for key in ("team", "year", "tags"):
+            for label, spec in ("", None), (", of 10%", FILTERS["a number range, 10%"](0, others)):
+                counting = time_each(partial(docs.facets, key), [spec] * 20)
+                times[f"`facets`, {len(docs.facets(key)):,} values{label}"] = counting.median
     for name in FILTERS:
         runs = (_in_new_process(_first_use, path, name, others) for _ in range(PROCESSES))
         times[f"First search in a process, {name}"] = median(runs)

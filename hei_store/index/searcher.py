@@ -3,6 +3,7 @@
 import threading
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Sequence
+from contextlib import suppress
 from functools import partial
 from itertools import chain
 from typing import Any, Concatenate
@@ -18,6 +19,7 @@ from hei_store.index import late_interaction, wording
 from hei_store.index.passing import passing
 from hei_store.index.version import Version
 from hei_store.model.checks import Array
+from hei_store.model.errors import DamagedIndexError
 from hei_store.model.filters import And, Attribute, Condition, Field, Filter, Not, Or
 from hei_store.model.records import Hit, Record
 from hei_store.model.request import Request
@@ -38,6 +40,7 @@ from hei_store.storage.cache import Cache
 from hei_store.storage.catalog import Header, Shelf
 from hei_store.storage.database import Transaction
 
+LONG_TAIL = 8192  # slots
 type Ranker = Callable[[int, Allowed], list[Found]]  # gives up to so many of these rows, best first
 
 
@@ -48,8 +51,9 @@ class Searchers:
         self.shelf, self._database, self._label = shelf, shelf.database, label
         self.cache = Cache(shelf.database)
         self.latest: Searcher | None = None
+        self._had_vectors = False  # whether the last generation's were in use
         self._distrusted: int | None = None  # a generation whose stored index proved damaged
-        self._lock = threading.RLock()  # held only inside transactions, so never across a fork
+        self._lock = threading.RLock()  # never held across a fork, as reads make that wait
 
     def read[**P, T](
         self, work: Callable[Concatenate[Searcher, P], T], *args: P.args, **kw: P.kwargs
@@ -77,17 +81,44 @@ class Searchers:
         if latest and latest.version.header.sequence == tx.sequence_of(self.shelf.id):
             return latest
         del latest  # so that it can be freed before a new generation loads
+        if renew:  # another thread may move past our commit, and waiting must not hold up the log
+            self._database.end()
         with self._lock:
-            if renew:  # another thread may have moved past our commit
-                self._database.renew(tx)
-            return self._caught_up(self.shelf.header())
+            if renew:
+                self._database.begin()
+            header, ahead = self.shelf.header(), None
+            if (latest := self.latest) and latest.version.header.generation < header.generation:
+                del latest
+                self.release()
+            if renew and self._had_vectors and not self.latest:
+                self._had_vectors, tail = False, header.slots - header.sealed
+                if tail > LONG_TAIL and header.generation != self._distrusted:
+                    ahead, header = self._loaded_in_steps(header), self.shelf.header()
+            return self._caught_up(header, ahead)
 
-    def _caught_up(self, header: Header) -> Searcher:
+    def release(self) -> None:
+        """Free a generation that has been replaced."""
+        if latest := self.latest:
+            self._had_vectors, self.latest = bool(latest.version.loaded_snapshot), None
+
+    def _loaded_in_steps(self, header: Header) -> Version:
+        """Encode the tail in short transactions, since one long one would stall every writer.
+
+        Rows that are deleted meanwhile get no codes, so only a later version can be searched.
+        """
+        version = Version(self._database, header, None, self.cache)
+        self._database.end()
+        with suppress(DamagedIndexError):  # its segments may be replaced meanwhile
+            version.snapshot()
+        self._database.begin()
+        return version
+
+    def _caught_up(self, header: Header, ahead: Version | None) -> Searcher:
         latest = self.latest
         if latest and latest.version.header.sequence == header.sequence:
             return latest
         is_older = latest and latest.version.header.sequence > header.sequence
-        earlier = latest.version if latest and not is_older else None
+        earlier = latest.version if latest and not is_older else ahead
         if earlier and _epoch(earlier.header) != _epoch(header):
             self.latest = latest = earlier = None
         trusted = header.generation != self._distrusted

@@ -228,7 +228,7 @@ class Upkeep:
 
         span = Span(0, snapshot.size, start.sequence)
         published = self._publish_segment(draft, start, span, snapshot, ready.lists, update)
-        self._searchers.latest = None
+        self._searchers.release()
         while published and remembers:
             pause()
             remembers = self._shelf.write(writing.forget_some, start.sequence)

@@ -176,7 +176,9 @@ class ShardedBackend:
             keys = wording.question_keys(request.text, self.config.language)
             counted = self._gather(ShardFile.word_statistics, keys)
             known = Statistics(*map(sum, zip(*counted, strict=True)))  # type: ignore[arg-type]
-        rows = request.depth * (2 if request.mode == "hybrid" else 1)
+        rows = request.offset + request.pool
+        if request.mode == "hybrid":  # a few more are usually in both rankings
+            rows = 2 * (max(rows, request.depth) if request.group_by else rows) + 5
         size = rows * (4 * (self._terms.dimension or 0) + _USUAL_RECORD)
         # A reranker stays with its caller.
         parts = self._gather(ShardFile.rankings, replace(request, rerank=None), known, size=size)

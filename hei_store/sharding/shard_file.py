@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from hei_store.core.searching.bm25 import Statistics
+from hei_store.embedding.vectors import NO_VECTOR
 from hei_store.file.backend import FileBackend
 from hei_store.index.searcher import Searcher
 from hei_store.model.batches import Batch
@@ -41,7 +42,7 @@ class ShardFile(FileBackend):
     def rankings(self, request: Request, known: Statistics | None) -> PackedRankings:
         def rank(searcher: Searcher) -> PackedRankings:
             rounds, windows = searcher.rankings(request, known)
-            plain = [[[(f.score, tuple(f.row), f.group) for f in of] for of in r] for r in rounds]
+            plain = [_packed(request.in_round(n), ranked) for n, ranked in enumerate(rounds)]
             return plain, windows, searcher.version.header.vector_type
 
         return self._read(rank)
@@ -97,11 +98,31 @@ class ShardFile(FileBackend):
         self.backup(Path(folder, self.path.name))
 
 
+def _packed(request: Request, ranked: Round) -> list[list[Any]]:
+    """A row that cannot win sends only its id, since fusion still needs its score.
+
+    Such a row is in just one of the two rankings, and there has a whole pool of rows above it.
+    """
+    dense, keyword = ({found.row.id for found in ranking} for ranking in ranked)
+    whole = dense | keyword if request.group_by else dense & keyword
+    return [
+        [
+            (score, tuple(row) if rank < request.pool or row.id in whole else row.id, group)
+            for rank, (score, row, _, group) in enumerate(ranking)
+        ]
+        for ranking in ranked
+    ]
+
+
 def unpacked(rankings: PackedRankings) -> Rankings:
     def found(ranking: list[Any]) -> list[Found]:
-        matrix = matrix_of([row[-1] for _, row, _ in ranking], stored)
-        pairs = zip(ranking, matrix, strict=True)
-        return [Found(score, Row(*row), vector, group) for (score, row, group), vector in pairs]
+        vectors = iter(matrix_of([row[-1] for _, row, _ in ranking if type(row) is tuple], stored))
+        return [
+            Found(score, Row(*row), next(vectors), group)
+            if type(row) is tuple
+            else Found(score, Row(0, row, None, None, None, "", None, None, b""), NO_VECTOR)
+            for score, row, group in ranking
+        ]
 
     rounds, windows, stored = rankings
     return Rankings([Round(*map(found, both)) for both in rounds], windows)

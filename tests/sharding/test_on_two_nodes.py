@@ -97,6 +97,11 @@ def test_exact_searches_equal_a_single_files(twins):
         {"mmr": 0.4, "min_score": 0.5},
         {"group_by": "$source", "window": 2, "filter": {"year": {"$lt": 2015}}},
         {"text": "w1", "mode": "dense", "rerank": rerank, "k": 3},
+        {"text": "w3 v5", "mmr": 0.5, "k": 2, "fusion": "rrf"},
+        {"text": "w3 v5", "offset": 45},
+        {"text": "w1", "rerank": rerank, "k": 3, "offset": 19},
+        {"offset": 595},
+        {"group_by": ("team", "year"), "offset": 10},
         {"mode": "maxsim"},
     ]:
         for query in QUERIES:
@@ -122,6 +127,8 @@ def test_other_reads_and_writes_equal_a_single_files(twins):
             store.entries("notes").delete(["gone"]),
             store.entries("notes").find(["label"]),
             store.namespaces(),
+            list(store.facets("year", {"team": {"$exists": True}}).items()),
+            sorted(r.id for at in range(0, 700, 90) for r in store.records(offset=at, limit=90)),
             store.calibration_queries().tolist(),
             (store.count(), store.count({"team": "t1"}), store.info().count, store.sources()),
             store.get(["500", "nowhere", "1", "500"]),

@@ -15,9 +15,10 @@ from unittest.mock import patch
 import pytest
 
 from hei_store import Collection
+from hei_store.core.learning.generation import Generation
 from hei_store.core.snapshot import Snapshot
 from hei_store.file import background
-from hei_store.index import upkeep
+from hei_store.index import searcher, upkeep, version
 from hei_store.index.segment import Lists
 from hei_store.storage import places
 from hei_store.storage.cache import Cache
@@ -269,3 +270,31 @@ def test_kills_lose_no_acknowledged_row(path):
 def test_four_processes_see_each_others_writes(docs, path):
     docs.close()
     assert min(crowd(path, 0, least_rounds=40)) >= 40
+
+
+def test_a_new_generations_long_tail_is_encoded_while_no_read_holds_up_the_log(path, docs):
+    reader, encode, free = Collection(path), Generation.encode, []
+    reader.search(vectors_for(1)[0])
+    docs.compact()
+    late, vectors = [f"late {n}" for n in range(50)], vectors_for(52, seed=9)
+
+    def meanwhile(*arguments):
+        if not free:
+            with closing(sqlite3.connect(path, timeout=0)) as sql:
+                free.append(not sql.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchone()[0])
+            docs.delete(["late 45"])
+            docs.upsert(["late 46", "last"], vectors[50:])
+        return encode(*arguments)
+
+    with reader, docs.bulk():
+        docs.upsert(late, vectors[:50])
+        with (
+            patch.object(searcher, "LONG_TAIL", 20),
+            patch.object(version, "PAGE", 16),
+            patch.object(Generation, "encode", meanwhile),
+        ):
+            assert ids_of(reader.search(vectors[51], 1)) == ["last"]
+        assert free == [True]
+        for record in docs.records(offset=400):
+            assert ids_of(reader.search(record.vector, 1)) == [record.id]
+        assert len(reader.search(record.vector, 1000)) == 450

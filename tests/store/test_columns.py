@@ -207,3 +207,15 @@ def test_a_key_of_a_subclass_of_str_finds_the_stored_column(docs, key):
     fill(docs, 300)
     assert docs.count({(key,): 5}) == docs.count({"n": 5}) == 1
     assert docs.delete(filter={(key,): {"$ne": 5}}) == 299
+
+
+def test_a_range_that_most_rows_pass_is_right_whether_or_not_all_have_the_key():
+    docs = Collection()
+    values = [{"all": n, "most": n or "none", "list": [1, 2] * (n % 2)} for n in range(300)]
+    docs.upsert(map(str, range(300)), np.ones((300, 2)), metadatas=values)
+    docs.delete(["7"])
+    for key, least in ("all", 0), ("most", 1):
+        found = docs.records({key: {"$gte": 0, "$lt": 290}})
+        assert ids_of(found) == [str(n) for n in range(least, 290) if n != 7]
+        assert docs.count({key: {"$gt": 19}}) == 280
+    assert docs.count({"list": {"$contains": 1}}) == 149

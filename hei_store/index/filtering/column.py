@@ -6,22 +6,34 @@ from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from itertools import chain, compress, repeat, starmap
 from operator import is_not
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from hei_store.core import postings
 from hei_store.core.arrays import runs
-from hei_store.core.bitmaps import bitmap_of_all, holds
-from hei_store.core.postings import NO_POSTINGS, Postings
+from hei_store.core.bitmaps import bitmap_of_all, holds, pack
+from hei_store.core.postings import NO_POSTINGS, PADDING, Postings
 from hei_store.index.filtering.keys import Kind, item_kind_of, keys_of, kind_of, nearest_float
 from hei_store.model.checks import Array
 from hei_store.model.filters import COMPARISONS, MISSING, Condition, canonical
 
 type Reveal = Callable[[Array], list[Any]]  # reads the field's values in the records of slots
 _CANONICAL = frozenset({str, int, float, bool, type(None)})
+_ITEMS = Kind.ITEM, Kind.LIST_ITEM  # a slot can be in several of their lists
 _REMEMBERED = 16  # conditions whose answers a column keeps
 _KEYS_PER_PROBE = 2048  # reading this many keys in order costs as much as one binary search
+
+
+class _Run(NamedTuple):
+    """A range of lists."""
+
+    lists: Postings
+    first: int
+    stop: int
+
+    def places(self) -> tuple[int, int]:
+        return int(self.lists.offsets[self.first]), int(self.lists.offsets[self.stop])
 
 
 class Column:
@@ -70,11 +82,30 @@ class Column:
         A test that keys cannot decide reads one `usable` slot's record for each distinct value.
         """
         if (answer := self._answers.pop(condition, None)) is None:
-            answer = bitmap_of_all(self._passing(condition, salt, usable, reveal), self.size)
+            answer = self._bitmap_of(self._passing(condition, salt, usable, reveal))
             if len(self._answers) >= _REMEMBERED:
                 del self._answers[next(iter(self._answers))]
         self._answers[condition] = answer
         return answer
+
+    def _bitmap_of(self, parts: Iterable[Array | _Run]) -> Array:
+        """Where every slot has a value and a run has most of them, only the others are read."""
+        slots, others = [], []
+        for part in parts:
+            if isinstance(part, _Run):
+                (start, stop), every = part.places(), part.lists.slots
+                is_wide = len(every) - PADDING == self.size < 2 * (stop - start)
+                if is_wide and not any(part.lists is self.lists.get(kind) for kind in _ITEMS):
+                    others.append(
+                        bitmap_of_all([every[:start], every[stop : self.size]], self.size)
+                    )
+                    continue
+                part = every[start:stop]
+            slots.append(part)
+        bitmap = bitmap_of_all(slots, self.size)
+        for failing in others:
+            bitmap |= failing ^ pack(np.ones(self.size, bool))
+        return bitmap
 
     def counts(self, salt: bytes, among: Array, reveal: Reveal) -> Iterator[tuple[Any, int]]:
         """Each value or list item but None, with how many of these slots have it.
@@ -98,12 +129,10 @@ class Column:
 
     def _passing(
         self, condition: Condition, salt: bytes, usable: Array, reveal: Reveal
-    ) -> Iterator[Array]:
+    ) -> Iterator[Array | _Run]:
         test, operand = condition.test, condition.operand
         if test == "exists":
-            yield from (
-                _between(of, 0, len(of.keys)) for k, of in self.lists.items() if k < Kind.ITEM
-            )
+            yield from (_Run(of, 0, len(of.keys)) for k, of in self.lists.items() if k < Kind.ITEM)
         elif test == "in":
             yield from self._equal_to(operand, kind_of, salt)
         elif test == "any":  # a single value counts as a list of one
@@ -121,7 +150,7 @@ class Column:
 
     def _equal_to(
         self, values: Iterable[Hashable], classify: Callable[[Hashable], Kind], salt: bytes
-    ) -> Iterator[Array]:
+    ) -> Iterator[Array | _Run]:
         by_kind = defaultdict[Kind, list[Hashable]](list)
         for value in values:
             by_kind[classify(value)].append(value)
@@ -135,11 +164,11 @@ class Column:
             known: Any = lists.keys[:] if len(lists.keys) <= _KEYS_PER_PROBE else lists.keys
             for key in keys:
                 if (i := bisect_left(known, key)) < len(known) and known[i] == key:
-                    yield _between(lists, i, i + 1)
+                    yield _Run(lists, i, i + 1)
 
     def _in_range(
         self, bounds: Sequence[tuple[str, Any]], salt: bytes, usable: Array, reveal: Reveal
-    ) -> Iterator[Array]:
+    ) -> Iterator[Array | _Run]:
         """A range matches only the values of its bounds' kind, where all numbers are one kind."""
         kind = kind_of(bounds[0][1])
         if kind is Kind.INSTANT:
@@ -158,13 +187,14 @@ class Column:
         """The distinct values of a kind that is hashed, in order, with their lists."""
         if kind not in self._in_order:
             lists = self.whole(kind)
-            at = np.flatnonzero(holds(usable, _between(lists, 0, len(lists.keys))))
+            at = np.flatnonzero(holds(usable, lists.slots[:-PADDING]))
             present, first = np.unique(lists.offsets.searchsorted(at, "right") - 1, True)
             values: list[Any] = list(map(canonical, reveal(lists.slots[at[first]])))
             order = sorted(range(len(values)), key=values.__getitem__)
             present = present[order]
             offsets = np.append(0, np.diff(lists.offsets)[present].cumsum()).astype(np.int64)
-            in_order = Postings(lists.keys[present], offsets, _gathered(lists, present))
+            slots = np.pad(_gathered(lists, present), (0, PADDING))
+            in_order = Postings(lists.keys[present], offsets, slots)
             self._in_order[kind] = [values[i] for i in order], in_order
         return self._in_order[kind]
 
@@ -204,18 +234,13 @@ def _in_floats(test: str, bound: Any) -> tuple[str, float]:
     return ("gt" if upwards else "lt") + ("e" if (near > bound) == upwards else ""), near
 
 
-def _within(ordered: Any, lists: Postings, bounds: Iterable[tuple[str, Any]]) -> Array:
-    """The slots of the lists whose `ordered` values pass every comparison."""
+def _within(ordered: Any, lists: Postings, bounds: Iterable[tuple[str, Any]]) -> _Run:
+    """The lists whose `ordered` values pass every comparison."""
     first, stop = 0, len(ordered)
     for test, limit in bounds:
         cut = (bisect_right if test in ("gt", "lte") else bisect_left)(ordered, limit, first, stop)
         first, stop = (cut, stop) if test in ("gt", "gte") else (first, cut)
-    return _between(lists, first, stop)
-
-
-def _between(lists: Postings, first: int, stop: int) -> Array:
-    """The slots of a range of lists."""
-    return lists.slots[int(lists.offsets[first]) : int(lists.offsets[stop])]
+    return _Run(lists, first, stop)
 
 
 def _gathered(lists: Postings, chosen: Array) -> Array:
