@@ -216,6 +216,8 @@ class Searcher:
         return request.vector, request.k, plan, allowed
 
     def _rounds(self, request: Request, allowed: Allowed, known: Statistics | None) -> list[Round]:
+        if not request.offset:
+            return [self._rank(request, request.depth, allowed, known)]
         return in_rounds(request, lambda _, depth: self._rank(request, depth, allowed, known))
 
     def _rank(
