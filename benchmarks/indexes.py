@@ -4,14 +4,20 @@ Builds may use every core. Searches take one query a call, on one thread.
 """
 
 import os
+import shutil
+import tempfile
+import weakref
 from collections.abc import Callable, Sequence
 from functools import partial
+from itertools import batched
 from typing import Any, NamedTuple
 
 import faiss
 import hnswlib
 import numpy as np
+import zvec
 from rabitqlib import SymqgIndex
+from turbovec import TurboQuantIndex
 
 from hei_store import HEIIndex
 
@@ -30,7 +36,7 @@ def _ladder(low: int, high: int) -> list[int]:
 
 def build_hei(vectors: np.ndarray) -> Tunable:
     index = HEIIndex.build(vectors)
-    recalls = (1 - np.geomspace(0.3, 0.002, 16)).tolist()
+    recalls = (1 - np.geomspace(0.4, 0.002, 17)).tolist()
     return Tunable(recalls, lambda recall, k: lambda query: index.search(query, k, recall)[0])
 
 
@@ -77,6 +83,65 @@ def build_symphony(vectors: np.ndarray, metric: str, degree: int) -> Tunable:
     return Tunable(_ladder(10, 2000), searcher)
 
 
+def zvec_field(dimension: int) -> zvec.VectorSchema:
+    """The quickest of its indexes that we found: a Vamana graph over 7-bit codes."""
+    graph = zvec.VamanaIndexParam(
+        zvec.MetricType.L2,
+        max_degree=48,
+        search_list_size=100,
+        use_contiguous_memory=True,
+        quantize_type=zvec.QuantizeType.UNIFORM_UINT7,
+        use_flat_contiguous_memory=True,
+        flat_data_type=zvec.DataType.VECTOR_FP16,
+    )
+    return zvec.VectorSchema("vector", zvec.DataType.VECTOR_FP32, dimension, index_param=graph)
+
+
+def zvec_effort(ef: int) -> zvec.VamanaQueryParam:
+    ahead = {"prefetch_offset": 48, "prefetch_lines": 6}
+    return zvec.VamanaQueryParam(ef, is_using_refiner=True, extra_params=ahead, scale_factor=1.5)
+
+
+def build_zvec(vectors: np.ndarray) -> Tunable:
+    folder = tempfile.mkdtemp(prefix="hei-bench-")
+    schema = zvec.CollectionSchema("bench", vectors=zvec_field(vectors.shape[1]))
+    rows = zvec.create_and_open(f"{folder}/rows", schema)
+    for part in batched(enumerate(vectors), 1000, strict=False):
+        rows.insert([zvec.Doc(str(n), vectors={"vector": vector}) for n, vector in part])
+    rows.optimize()
+    rows.close()
+    rows = zvec.open(f"{folder}/rows", zvec.CollectionOption(read_only=True))
+
+    def searcher(ef: int, k: int) -> Search:
+        room = vectors[0].copy()  # so that one query object serves every call
+        asked = zvec.Query("vector", vector=room, param=zvec_effort(ef))
+
+        def search(query: np.ndarray) -> np.ndarray:
+            room[:] = query
+            return rows.query_internal_ids(asked, topk=k)
+
+        return search
+
+    weakref.finalize(searcher, shutil.rmtree, folder)
+    return Tunable(_ladder(10, 2000), searcher)
+
+
+def build_turbovec(vectors: np.ndarray) -> Tunable:
+    """A scan of 4-bit codes. It keeps no vectors, so we score its best few exactly."""
+    index = TurboQuantIndex(vectors.shape[1], 4)
+    index.add(vectors)
+    index.prepare()
+
+    def searcher(extra: int, k: int) -> Search:
+        def search(query: np.ndarray) -> np.ndarray:
+            rows = index.search(query[None], k + extra)[1][0]
+            return rows[(vectors[rows] @ query).argsort()[-k:]] if extra else rows
+
+        return search
+
+    return Tunable((0, 1, 2, 4, 8, 16, 32), searcher)
+
+
 def flat_searcher(vectors: np.ndarray, k: int = 10) -> Search:
     index = faiss.IndexFlatIP(vectors.shape[1])
     index.add(vectors)
@@ -87,10 +152,9 @@ def flat_searcher(vectors: np.ndarray, k: int = 10) -> Search:
 OURS = "hei_store"
 BUILDERS: dict[str, list[Callable[[np.ndarray], Tunable]]] = {  # each peer is judged by its best
     OURS: [build_hei],
-    "hnswlib": [partial(build_hnswlib, degree=degree) for degree in (16, 32)],
-    "FAISS fast-scan": [partial(build_fast_scan, refine=refine) for refine in (2, 4, 10)],
-    "SymphonyQG": [
-        partial(build_symphony, metric=metric, degree=degree)
-        for metric, degree in (("ip", 32), ("l2", 32), ("l2", 64))
-    ],
+    "zvec": [build_zvec],
+    "SymphonyQG": [partial(build_symphony, metric="l2", degree=degree) for degree in (32, 64)],
+    "turbovec": [build_turbovec],
+    "hnswlib": [partial(build_hnswlib, degree=32)],
+    "FAISS fast-scan": [partial(build_fast_scan, refine=refine) for refine in (2, 4)],
 }
