@@ -14,20 +14,19 @@ from hei_store.core.learning.codes import (
     Frame,
     enter_frame,
     peak,
-    sketch_lines,
 )
 from hei_store.core.machine.jit import boolean, f32, i32, step, u64
-from hei_store.core.machine.simd import (
-    BATCH,
+from hei_store.core.machine.simd import dot_code, prefetch_row
+from hei_store.core.machine.sketching import (
+    MOST_AT_ONCE,
     SKETCHES_AHEAD,
-    bit_plane,
-    dot_code,
-    prefetch_row,
+    digest_for,
+    digest_levels,
     score_sketches,
 )
 from hei_store.core.vectors import EUCLIDEAN, dot
 
-SKETCH_ROOM = SKETCHES_AHEAD + BATCH
+SKETCH_ROOM = SKETCHES_AHEAD + MOST_AT_ONCE
 _WORD_TOP = 2047  # 127 * 2047 * 8192 dimensions just fits in 31 bits
 _ROUNDING = 1e-6  # covers a few float32 roundings, the final score's included
 
@@ -38,8 +37,8 @@ class QuerySpace(NamedTuple):
     floats: Array  # float32 (2, width)
     bytes: Array  # int8 (2, width): 8 bits to meet the atoms, then 4-bit levels
     words: Array  # int16 (width,), to meet the int8 codes
-    planes: Array  # uint64 (lines, 4, 8), the levels' bits, to meet the sketches
-    factors: Array  # float32 (5,), for `simd.score_sketches`
+    digest: Array  # the levels again, to meet the sketches
+    factors: Array  # float32 (5,), for `score_sketches`
 
 
 class Query(NamedTuple):
@@ -58,7 +57,7 @@ def query_space(width: int) -> QuerySpace:
         aligned((2, width), np.float32),
         aligned((2, width), np.int8),
         aligned((width,), np.int16),
-        aligned((sketch_lines(width), 4, 8), np.uint64),
+        digest_for(width),
         aligned((5,), np.float32),
     )
 
@@ -76,8 +75,7 @@ def prepare(frame: Frame, vector: Array, space: QuerySpace) -> Query:
         levels[i] = i32(share * f32(7.5) + f32(8))
         level_sum = i32(level_sum + levels[i])
     for word in range(len(q) // 64):
-        for bit in range(4):
-            space.planes[word >> 3, bit, word & 7] = bit_plane(levels, 64 * word, bit)
+        digest_levels(levels, word, space.digest)
     # What ranking scores leave out of the true score, and so what its rounding is relative to.
     offset = energy if frame.metric == EUCLIDEAN else abs(along_mean) + dot(frame.mean, frame.mean)
     word_loss = top / (2 * _WORD_TOP) * len(q) ** 0.5
@@ -106,8 +104,9 @@ def bound_by_sketch(
         slots[c] = last
     for c in range(min(count, SKETCHES_AHEAD)):
         prefetch_row(sketches, slots[c])
-    for start in range(0, count, BATCH):
-        score_sketches(sketches, slots, start, query.space.planes, by, out)
+    start = 0
+    while start < count:
+        start += score_sketches(sketches, slots, start, query.space.digest, by, out)
     for c in range(count):
         out[c] += query.slop
 

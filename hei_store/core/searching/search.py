@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from hei_store.core import vectors
-from hei_store.core.arrays import Array
+from hei_store.core.arrays import LINE, Array
 from hei_store.core.learning import codes, strays
 from hei_store.core.learning.atoms import NO_ATOMS, Atoms
 from hei_store.core.learning.codes import BIAS, NORM, Codes, Frame
@@ -235,7 +235,7 @@ def search(
     query, size = prepare(arrays.frame, vector, query_space), len(arrays.codes.terms)
     asked, k = k, min(max(k, KS[0]), matching)
     narrowing.begin(funnel, allowed, k)
-    scan_cost, first = matching * len(query_space.planes), 0
+    scan_cost, first = matching * (arrays.codes.sketches.strides[0] // LINE), 0
     exact = plan.scan_slack == np.inf or matching < max(_EXACT_BELOW, 8 * k)
     path, slack = (EXACT_SCAN, np.inf) if exact else (SKETCH_SCAN, plan.scan_slack)
     depth, probe_slack = settings_for(plan, k, matching / arrays.live)
