@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 from hei_store.model import batches, metadata
 from hei_store.model.batches import Batch
 from hei_store.model.checks import Array
+from hei_store.model.entries import Edit
 from hei_store.model.errors import InputError, NotFoundError
 from hei_store.model.filters import Filter, canonical
 from hei_store.model.rows import Row
@@ -19,6 +20,7 @@ class Write(NamedTuple):
     replacing: Sequence[str] = ()
     owner: str | None = None
     model: str | None = None  # the fingerprint to record, if the collection has none
+    entries: Edit | None = None  # committed with the rows
 
 
 class Deletion(NamedTuple):

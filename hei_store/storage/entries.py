@@ -1,13 +1,15 @@
 """The `entries` table."""
 
 from itertools import islice
+from typing import Any
 
-from hei_store.model.entries import Entry, Wanted
+from hei_store.model.entries import Edit, Entry, Scan, Wanted
 from hei_store.storage.catalog import Header
 from hei_store.storage.database import Transaction
 
 _WHERE = "WHERE collection = ? AND namespace = ?"
 _SELECT = f"SELECT key, value, label, stamp FROM entries {_WHERE}"
+_TIMED = "AND stamp > ? AND stamp < ?"
 
 
 def namespaces(tx: Transaction, header: Header) -> list[str]:
@@ -16,15 +18,34 @@ def namespaces(tx: Transaction, header: Header) -> list[str]:
 
 
 def find(tx: Transaction, collection: int, namespace: str, wanted: Wanted) -> list[Entry]:
-    timed = f"{_SELECT} AND stamp > ? AND stamp < ?"
     fixed = collection, namespace, wanted.after, wanted.before
     if wanted.keys is not None:
         found = tx.for_each_of(f"{_SELECT} AND key IN ({{}})", fixed[:2], wanted.keys)
     elif wanted.labels is not None:
-        found = tx.for_each_of(f"{timed} AND label IN ({{}})", fixed, wanted.labels)
+        found = tx.for_each_of(f"{_SELECT} {_TIMED} AND label IN ({{}})", fixed, wanted.labels)
+    elif wanted.scan is not None:
+        found = _scanned(tx, fixed, wanted.scan, wanted.limit)
     else:
-        found = list(islice(tx.execute(timed, fixed), wanted.limit))
+        found = list(islice(tx.execute(f"{_SELECT} {_TIMED}", fixed), wanted.limit))
     return [Entry(*row) for row in found[: wanted.limit]]
+
+
+def _scanned(tx: Transaction, fixed: tuple[Any, ...], scan: Scan, limit: int | None) -> list[Any]:
+    """No text has the byte 0xFF, so whatever begins with a prefix sorts before the two joined."""
+    by, prefix, past, containing, values = scan
+    test, start = (">=", prefix) if past is None or past < prefix else (">", past)
+    statement = (
+        f"SELECT key, {'value' if values else 'char()'}, label, stamp FROM entries {_WHERE}"
+        f" {_TIMED} AND {by} {test} ? AND {by} < CAST(? AS TEXT)"
+        f" AND (?7 = '' OR instr(value, ?7)) ORDER BY {by} LIMIT ?8"
+    )
+    bounds = start, prefix.encode() + b"\xff", containing, -1 if limit is None else limit
+    return tx.execute(statement, (*fixed, *bounds)).fetchall()
+
+
+def edit(tx: Transaction, header: Header, edit: Edit) -> None:
+    edit.check(find(tx, header.id, edit.namespace, edit.wanted))
+    change(tx, header, edit.namespace, edit.put, edit.delete)
 
 
 def change(
