@@ -100,6 +100,10 @@ class Entries:
         found = self._backend.entries(self._namespace, Wanted(names("keys", keys)))
         return {entry.key: entry for entry in found}
 
+    def one(self, key: str) -> Entry | None:
+        found = self._backend.entries(self._namespace, Wanted([checked_text("The key", key)]))
+        return found[0] if found else None
+
     def find(
         self,
         labels: Sequence[str] | None = None,

@@ -1,5 +1,6 @@
 """The `entries` table."""
 
+from functools import partial
 from itertools import islice
 from typing import Any
 
@@ -9,7 +10,9 @@ from hei_store.storage.database import Transaction
 
 _WHERE = "WHERE collection = ? AND namespace = ?"
 _SELECT = f"SELECT key, value, label, stamp FROM entries {_WHERE}"
+_ONE = f"{_SELECT} AND key = ?"
 _TIMED = "AND stamp > ? AND stamp < ?"
+_as_entry = partial(tuple.__new__, Entry)  # twice as fast as `Entry._make`
 
 
 def namespaces(tx: Transaction, header: Header) -> list[str]:
@@ -18,6 +21,10 @@ def namespaces(tx: Transaction, header: Header) -> list[str]:
 
 
 def find(tx: Transaction, collection: int, namespace: str, wanted: Wanted) -> list[Entry]:
+    if wanted.keys is not None and len(wanted.keys) == 1:
+        return list(
+            map(_as_entry, tx.execute(_ONE, (collection, namespace, *wanted.keys)).fetchall())
+        )
     fixed = collection, namespace, wanted.after, wanted.before
     if wanted.keys is not None:
         found = tx.for_each_of(f"{_SELECT} AND key IN ({{}})", fixed[:2], wanted.keys)
@@ -27,7 +34,7 @@ def find(tx: Transaction, collection: int, namespace: str, wanted: Wanted) -> li
         found = _scanned(tx, fixed, wanted.scan, wanted.limit)
     else:
         found = list(islice(tx.execute(f"{_SELECT} {_TIMED}", fixed), wanted.limit))
-    return [Entry(*row) for row in found[: wanted.limit]]
+    return list(map(_as_entry, found[: wanted.limit]))
 
 
 def _scanned(tx: Transaction, fixed: tuple[Any, ...], scan: Scan, limit: int | None) -> list[Any]:

@@ -25,6 +25,8 @@ _AT_ONCE = 512  # items that one transaction sweeps away
 
 def renew(collection: Collection, read: Iterable[Entry], now: float) -> None:
     """Give these entries their whole TTL again, counted from when they were read."""
+    if collection.read_only:
+        return
     while renewed := {e: new for e in read if e.stamp < NEVER and (new := _renewed(e, now))}:
         table = collection.entries(items.TABLE)
         if _commit(collection, table.edit(renewed.values(), expected=list(renewed))):

@@ -1,6 +1,7 @@
 """`HEIStore`: a collection behind LangGraph's store interface."""
 
 import asyncio
+import time
 import weakref
 from collections.abc import Iterable
 from typing import Any, NamedTuple, Self
@@ -25,7 +26,7 @@ from hei_store.adapters.langchain.handle import Handle
 from hei_store.adapters.langgraph import expiry, items
 from hei_store.adapters.langgraph.filters import Selection
 from hei_store.adapters.langgraph.index import Index, checked_settings
-from hei_store.adapters.langgraph.reading import Reader
+from hei_store.adapters.langgraph.reading import Reader, live_entry
 from hei_store.adapters.langgraph.writing import Puts, seconds_of
 from hei_store.collection import Collection
 from hei_store.embedding.vectors import floats_of
@@ -96,6 +97,20 @@ class HEIStore(BaseStore, Handle):
             with closed_on_error(self):
                 self.start_ttl_sweeper()
 
+    def get(
+        self, namespace: tuple[str, ...], key: str, *, refresh_ttl: bool | None = None
+    ) -> Item | None:
+        """Going through `batch` would take half as long again."""
+        _check_namespace(GetOp(namespace, key))
+        now = time.time()
+        if (entry := live_entry(self.collection, items.key_of(namespace, str(key)), now)) is None:
+            return None
+        if entry.stamp < items.NEVER:
+            by_default = (self.ttl_config or {}).get("refresh_on_read", True)
+            if by_default if refresh_ttl is None else refresh_ttl:
+                expiry.renew(self.collection, [entry], now)
+        return items.item_of(Item, entry)
+
     def batch(self, ops: Iterable[Op]) -> list[Result]:
         steps, queries, puts = self._checked(ops)
         model: Any = self.embeddings
@@ -139,9 +154,7 @@ class HEIStore(BaseStore, Handle):
     def _step(self, op: Op) -> _Step:
         if not isinstance(op, (GetOp, PutOp, SearchOp, ListNamespacesOp)):
             raise InputError(f"A batch takes LangGraph's operations, not {type(op).__name__}.")
-        if isinstance(op[0], str):  # which would pass for a label for each of its letters
-            raise InputError(f"A namespace must be a tuple, such as ({op[0]!r},).")
-        validate_op_namespace(op)
+        _check_namespace(op)
         if isinstance(op, (GetOp, PutOp)):
             return op
         offset = min(whole_number("offset", op.offset, 0), _LARGEST)
@@ -161,7 +174,9 @@ class HEIStore(BaseStore, Handle):
         reader, results, seen = Reader(self.collection), list[Result](), list[Entry]()
         for step in steps:
             if isinstance(step, GetOp):
-                entry = reader.get(items.key_of(step.namespace, step.key))
+                entry = live_entry(
+                    self.collection, items.key_of(step.namespace, step.key), reader.now
+                )
                 results.append(entry and items.item_of(Item, entry))
                 if entry and step.refresh_ttl:
                     seen.append(entry)
@@ -172,10 +187,9 @@ class HEIStore(BaseStore, Handle):
                 seen += (entry for entry, _ in found if step.refresh_ttl)
             else:
                 results.append(None if isinstance(step, PutOp) else reader.namespaces(step))
-        if not self.collection.read_only:
-            expiry.renew(self.collection, seen, reader.now)
-            if reader.expired >= _MANY_EXPIRED:
-                self.sweep_ttl()
+        expiry.renew(self.collection, seen, reader.now)
+        if reader.expired >= _MANY_EXPIRED and not self.collection.read_only:
+            self.sweep_ttl()
         return results
 
     def sweep_ttl(self) -> int:
@@ -212,3 +226,9 @@ class HEIStore(BaseStore, Handle):
 
     def __getstate__(self) -> dict[str, Any]:
         return super().__getstate__() | {"_sweeper": None}
+
+
+def _check_namespace(op: Op) -> None:
+    if isinstance(op[0], str):  # which would pass for a label for each of its letters
+        raise InputError(f"A namespace must be a tuple, such as ({op[0]!r},).")
+    validate_op_namespace(op)
