@@ -26,6 +26,26 @@ def test_the_example_answers_from_pythons_language_reference(name, tmp_path, mon
     assert sources.startswith("Sources: power.txt")
 
 
+def test_the_assistant_keeps_two_tenants_articles_and_memories_in_one_file(
+    tmp_path, monkeypatch, capsys
+):
+    monkeypatch.chdir(tmp_path)
+    for _ in range(2):  # the second run finds the first one's file
+        runpy.run_path(str(EXAMPLES / "assistant.py"), run_name="__main__")
+        *turns, first, second = capsys.readouterr().out.splitlines()
+        assert turns == [
+            "bakery: Can I eat RY-7?",
+            "  Article: Loaf RY-7 is made of rye and walnuts. The baguette has no nuts.",
+            "  Memories: ['I am allergic to nuts.']",
+            "garage: When do you open?",
+            "  Article: The garage opens at nine. It is closed at weekends.",
+            "  Memories: []",
+        ]
+        assert first.startswith("Page 1: Tyre WT-16")
+        assert len({text for page in (first, second) for text in page[8:].split(" | ")}) == 4
+    assert [file.name for file in tmp_path.iterdir()] == ["assistant.hei"]
+
+
 @pytest.fixture
 def service(tmp_path):
     """The address of the example service, once both of its workers have started."""

@@ -98,6 +98,13 @@ def test_many_items_are_searched_through_the_stored_index(store):
     assert keys_of(store.search((), offset=1198, limit=sys.maxsize)) == ["1197", "1199"]
 
 
+def test_pages_of_an_approximate_search_never_repeat_an_item():
+    with HEIStore(index={"embed": Model(size=64)}, recall=0.5) as store:
+        store.batch([PutOp(NS, str(n), {"n": n}) for n in range(3000)])
+        pages = [store.search(NS, query="q", offset=5 * page, limit=5) for page in range(12)]
+    assert len({item.key for page in pages for item in page}) == 60
+
+
 def test_a_put_that_fails_changes_nothing(store, model, monkeypatch):
     store.put(NS, "a", {"text": "old"})
     model.table["bad"] = [float("nan")] * 8
