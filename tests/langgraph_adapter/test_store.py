@@ -80,6 +80,12 @@ def test_dates_are_stored_embedded_and_compared(path, model):
                 assert keys_of(store.search(NS, query=query, filter=wanted)) == ["3"]
 
 
+def test_nan_is_not_none(store):
+    store.put(NS, "a", {"text": "t", "n": float("nan")})
+    for wanted, keys in (None, []), ({"$ne": None}, ["a"]), ({"$gt": 0}, []):
+        assert keys_of(store.search(NS, query="t", filter={"n": wanted})) == keys
+
+
 def test_a_batch_reads_first_and_pays_once_for_a_text(store, model):
     store.put(NS, "a", {"text": "old"})
     puts = [PutOp(NS, key, {"text": "same"}) for key in "aab"]

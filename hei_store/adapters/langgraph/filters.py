@@ -16,7 +16,6 @@ from hei_store.model.filters import (
     MAX_DEPTH,
     And,
     Filter,
-    Not,
     Or,
     canonical,
     scale_of,
@@ -26,12 +25,13 @@ from hei_store.model.filters import (
 type Path = tuple[str | int, ...]  # keys of dicts, and positions in lists
 _OPERATORS = "$eq", "$ne", "$gt", "$gte", "$lt", "$lte"
 _LONG_TEXT, _LONG_LIST, _MANY_FIELDS = 64, 16, 128  # at which an outline leaves things out
+_LEFT_OUT = "?" * _LONG_TEXT
 _WIDE = "wide"  # marks the outline of a value that has too many fields to list
 
 
 def outline(namespace: Namespace, value: dict[str, Any]) -> dict[str, Any]:
     """Flat metadata that stays small however large the value is, as each vector has a copy."""
-    fields = {_field(path): brief for path, brief in _leaves((), value)}
+    fields = {_field(path): _brief(item) for path, item in _within((), value)}
     prefixes = dict(_prefix(namespace[: depth + 1]) for depth in range(len(namespace)))
     return prefixes | (fields if len(fields) < _MANY_FIELDS else {_WIDE: True})
 
@@ -45,21 +45,28 @@ def _field(path: Path) -> str:
     return json.dumps(path).replace(".", r"\u002e")
 
 
-def _leaves(path: Path, value: Any) -> Iterator[tuple[Path, Any]]:
-    if isinstance(value, dict):
-        for key, item in value.items():
-            yield from _leaves((*path, key), item)
-    elif isinstance(value, str):
-        yield path, value[:_LONG_TEXT]
-    elif _is_whole(value):
-        yield path, value
+def _within(path: Path, values: dict[str, Any]) -> Iterator[tuple[Path, Any]]:
+    for key, value in values.items():
+        yield (*path, key), value
+        if isinstance(value, dict):
+            yield from _within((*path, key), value)
+
+
+def _brief(value: Any) -> Any:
+    """What an outline holds for a value. It is equal for equal values."""
+    if isinstance(value, str):
+        return value[:_LONG_TEXT]
+    return value if _is_whole(value) else _LEFT_OUT
 
 
 def _is_whole(value: Any) -> bool:
-    """Whether an outline holds all of this value, and of any that equals it."""
+    """Whether only the values that equal this one have its `_brief`."""
     if isinstance(value, list | tuple):
         return len(value) < _LONG_LIST and _is_flat(value) and all(map(_is_whole, value))
-    return len(value) < _LONG_TEXT if isinstance(value, str) else not isinstance(value, frozenset)
+    if isinstance(value, str):
+        return len(value) < _LONG_TEXT
+    # To the index, NaN is None.
+    return not isinstance(value, dict | frozenset) and (exact := canonical(value)) == exact
 
 
 def _is_flat(items: list[Any] | tuple[Any, ...]) -> bool:
@@ -93,14 +100,11 @@ class _Clause(NamedTuple):
         path, test, operand = self
         if test not in _OPERATORS or not all(isinstance(step, str) for step in path):
             return None
-        field = (_field(path),)
-        brief = operand[:_LONG_TEXT] if isinstance(operand, str) else operand
+        field, brief = (_field(path),), _brief(operand)
         if test == "$eq":
-            is_listed = isinstance(operand, str) or _is_whole(operand)
-            return where(field, "$in", [brief]) if is_listed else None
-        if test == "$ne":  # to the index, a value that its outline leaves out is None
-            is_exact = operand is not None and _is_whole(operand)
-            return Not(where(field, "$in", [operand])) if is_exact else None
+            return where(field, "$in", [brief])
+        if test == "$ne":
+            return where(field, "$nin", [brief]) if _is_whole(operand) else None
         inclusive = test.removesuffix("e") + "e"
         if (number := _number(operand)) is None:
             return where(field, inclusive, brief)
