@@ -44,6 +44,10 @@ class Wanted(NamedTuple):
     limit: int | None = None
     scan: Scan | None = None
 
+    @property
+    def is_single(self) -> bool:
+        return self.keys is not None and len(self.keys) == 1
+
 
 class Edit(NamedTuple):
     """A change to one namespace's entries, which `Collection.write` commits with its records.

@@ -21,10 +21,9 @@ def namespaces(tx: Transaction, header: Header) -> list[str]:
 
 
 def find(tx: Transaction, collection: int, namespace: str, wanted: Wanted) -> list[Entry]:
-    if wanted.keys is not None and len(wanted.keys) == 1:
-        return list(
-            map(_as_entry, tx.execute(_ONE, (collection, namespace, *wanted.keys)).fetchall())
-        )
+    if wanted.is_single:
+        found = tx.execute(_ONE, (collection, namespace, *(wanted.keys or ()))).fetchall()
+        return list(map(_as_entry, found))
     fixed = collection, namespace, wanted.after, wanted.before
     if wanted.keys is not None:
         found = tx.for_each_of(f"{_SELECT} AND key IN ({{}})", fixed[:2], wanted.keys)
