@@ -33,7 +33,7 @@ from hei_store.model.checks import (
     whole_number,
 )
 from hei_store.model.config import DEFAULT_RECALL, HEIConfig, Metric, Precision
-from hei_store.model.entries import KEPT, Entries
+from hei_store.model.entries import KEPT, Edit, Entries
 from hei_store.model.errors import InputError
 from hei_store.model.filters import FilterLike
 from hei_store.model.info import CollectionInfo, Report, Terms
@@ -282,8 +282,12 @@ class Collection:
         *,
         replacing: Iterable[str] = (),
         owner: str | None = None,
+        entries: Edit | None = None,
     ) -> None:
-        """`put` for an adapter, which has checked its records before paying to embed them."""
+        """`put` for an adapter, which has checked its records before paying to embed them.
+
+        The same transaction makes a change from `entries(namespace).edit`.
+        """
         owner = None if owner is None else checked_text("The owner", owner)
         sources, matrix = names("sources", replacing), as_matrix(vectors, self.config.metric)
         if len(matrix) != len(batch):
@@ -297,7 +301,7 @@ class Collection:
         while True:
             seen = self._checked_terms() if batch else None
             model = self._contract.model_to_record(matrix.shape[1], batch.texts) if batch else None
-            if self._backend.write(Write(batch, matrix, sources, owner, model), seen):
+            if self._backend.write(Write(batch, matrix, sources, owner, model, entries), seen):
                 break
         self._contract.made_rows |= seen is not None  # so it need not be tried on its own rows
 

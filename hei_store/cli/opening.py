@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from hei_store.embedding.local import DEFAULT_MODEL, LocalModel
-from hei_store.model.entries import Entry
+from hei_store.model.entries import MEMORY, Entry
 from hei_store.model.errors import InputError
 from hei_store.storage.overview import list_collections
 
@@ -17,12 +17,16 @@ _PROMPTS = "prompts"  # the namespace of entries that hold each model's two prom
 
 
 def existing(store: Path, name: str | None, read_only: bool = False) -> Collection:
-    """The named collection, or else the store's only one, or else "default". Creates nothing."""
+    """The named collection, or else the store's only one, or else "default". Creates nothing.
+
+    An agent's memory counts only if it is all that the store has.
+    """
     from hei_store.collection import Collection
     from hei_store.transfer.reembedding import STAGING
 
     if name is None:
         names = [info.name for info in list_collections(store) if not info.name.endswith(STAGING)]
+        names = [other for other in names if other != MEMORY] or names
         name = names[0] if len(names) == 1 else "default"
     return Collection(store, name, create=False, read_only=read_only)
 

@@ -23,7 +23,9 @@ def _megabytes(size: int) -> str:
 
 
 def _names(store: Path, name: str | None) -> list[str]:
-    return [found.name for found in list_collections(store)] if name is None else [name]
+    return (
+        [found.name for found in list_collections(store, hidden=True)] if name is None else [name]
+    )
 
 
 def info(store: options.Store = options.STORE, as_json: options.Json = False) -> None:

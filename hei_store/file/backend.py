@@ -181,6 +181,8 @@ class FileBackend:
             if count:
                 admit(header)
                 header = catalog.record_terms(tx, header, dimension, change.model)
+            if change.entries:
+                entries.edit(tx, header, change.entries)
             doomed = rows.numbers_where(tx, header, "source", change.replacing, change.owner)
             return writing.change(tx, header, doomed, (change.batch, change.matrix))
 
@@ -228,7 +230,8 @@ class FileBackend:
         return self._shelf.read(entries.namespaces)
 
     def entries(self, namespace: str, wanted: Wanted) -> list[Entry]:
-        return self._database.read(entries.find, self._shelf.id, namespace, wanted)
+        read = self._database.read_once if wanted.is_single else self._database.read
+        return read(entries.find, self._shelf.id, namespace, wanted)
 
     def change_entries(self, namespace: str, put: list[Entry], delete: list[str]) -> int:
         return self._shelf.write(entries.change, namespace, put, delete)

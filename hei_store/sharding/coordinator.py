@@ -124,7 +124,9 @@ class Coordinator:
 
     def write(self, change: Write) -> None:
         """A row that changes shards is noted as leaving, written, and only then deleted."""
-        shards = self.shards()
+        shards, edit = self.shards(), change.entries
+        if edit and edit.expected:
+            edit.check(shards.on_first(ShardFile.entries, edit.namespace, edit.wanted))
         shares, ids = _shares(change, shards.layout.shards), set(change.batch.ids)
         foreign = [list(ids.difference(share.batch.ids)) for share in shares]
         if moving := any(shards.on_each(ShardFile.note_leaving, foreign)):
@@ -132,6 +134,8 @@ class Coordinator:
         shards.on_each(ShardFile.store, shares)
         if moving:
             self._settled(shards)
+        if edit:
+            shards.on_first(ShardFile.change_entries, edit.namespace, edit.put, edit.delete)
 
     def update(self, change: Update) -> None:
         held = self.on_all(ShardFile.try_update, change)
@@ -202,7 +206,7 @@ class Coordinator:
 
 def _shares(change: Write, count: int) -> list[Write]:
     """Each shard's rows, in the batch's order, and its sources to replace."""
-    batch, matrix, replacing, owner, _ = change
+    batch, matrix, replacing, owner, *_ = change
     chosen: list[list[int]] = [[] for _ in range(count)]
     for row, (key, source) in enumerate(zip(batch.ids, batch.sources, strict=True)):
         chosen[home_of(key, source, count)].append(row)

@@ -172,6 +172,15 @@ class Database:
             return self._using(work, *arguments, reading=True)
         return work(sql, *arguments)
 
+    def read_once[*A, T](self, work: Callable[[Transaction, *A], T], *arguments: *A) -> T:
+        """`read` for one statement on `entries`, which every format has. It saves the BEGIN."""
+
+        def statement(sql: Transaction) -> T:
+            sql.set_waiting(True)
+            return work(sql, *arguments)
+
+        return self.read(work, *arguments) if self._current.sql else self._using(statement)
+
     def write[*A, T](self, work: Callable[[Transaction, *A], T], *arguments: *A) -> T:
         """Wait for other writers, then call `work`. If this returns, its changes are on disk."""
 

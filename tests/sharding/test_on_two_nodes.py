@@ -20,6 +20,7 @@ import numpy as np
 import pytest
 import ray
 from langchain_tests.integration_tests import VectorStoreIntegrationTests
+from langgraph.store.memory import InMemoryStore
 from llama_index.core import Document, MockEmbedding, VectorStoreIndex
 
 from hei_store import (
@@ -34,12 +35,17 @@ from hei_store import (
     StorageError,
 )
 from hei_store.adapters import llama_index
+from hei_store.adapters.langchain import HEIDocStore
+from hei_store.adapters.langgraph import HEIStore
 from hei_store.analysis import evaluate
-from hei_store.model.entries import Entry
+from hei_store.model.batches import Batch
+from hei_store.model.entries import Entry, OutdatedError
 from hei_store.sharding import calls
 from hei_store.sharding.layout import Folder, home_of
 from tests.formats import released
+from tests.langchain.models import Model
 from tests.langchain.parts import CLONES, chunks, index_texts, window
+from tests.langgraph_adapter.test_oracle import Twins
 from tests.synthetic import exact_top, recall_of, topical
 
 QUERIES = topical(5, 6, seed=1)
@@ -71,6 +77,26 @@ def failing(file, statement):
             yield
         finally:
             sql.execute("DROP TRIGGER t")
+
+
+def test_an_agents_memory_on_shards_agrees_with_the_oracle(sharded):
+    index = {"embed": Model(size=6), "fields": ["text"]}
+    store = HEIStore(sharded, index=index, check_model=False)
+    twins = Twins(0, store, InMemoryStore(index=index))
+    for step in [twins.write, twins.get, twins.search, twins.list_namespaces] * 15:
+        step()
+    count = sharded.count()
+    store.put(("brief",), "a", {"text": "t"}, ttl=1e-9)
+    assert (store.sweep_ttl(), sharded.count()) == (1, count)
+    stale = sharded.entries("n").edit([Entry("a")], expected=[Entry("a", "never written")])
+    with pytest.raises(OutdatedError):
+        sharded.write(Batch.of([]), [], entries=stale)
+
+
+def test_a_docstore_on_shards_keeps_its_documents(sharded):
+    HEIDocStore(sharded).mset([("a", *chunks("parent"))])
+    with pickle.loads(pickle.dumps(HEIDocStore(sharded))) as copied:
+        assert copied.mget(list(copied.yield_keys())) == chunks("parent")
 
 
 def test_placement_is_part_of_the_format():

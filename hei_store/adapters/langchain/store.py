@@ -2,7 +2,6 @@
 
 from asyncio import to_thread
 from collections.abc import Callable, Iterable, Sequence
-from copy import copy
 from dataclasses import replace
 from functools import partial
 from typing import Any, Self, Unpack
@@ -13,7 +12,7 @@ from langchain_core.vectorstores import VectorStore
 from numpy.typing import ArrayLike
 
 from hei_store.adapters import common
-from hei_store.adapters.common import Closing, Location, Settings, closed_on_error, threaded
+from hei_store.adapters.common import Location, Settings, closed_on_error, threaded
 from hei_store.adapters.langchain.documents import (
     DEFAULT,
     SOURCE_KEY,
@@ -28,6 +27,7 @@ from hei_store.adapters.langchain.documents import (
 )
 from hei_store.adapters.langchain.embeddings import embedder_of
 from hei_store.adapters.langchain.filters import DocumentFilter, tree_of
+from hei_store.adapters.langchain.handle import Handle
 from hei_store.adapters.langchain.record_manager import Listed, claimed
 from hei_store.adapters.langchain.search import HEIRetriever, Scored, Search, options_for
 from hei_store.adapters.langchain.sources import SourceKey, agreed_keys, checked_keys, sources_named
@@ -42,7 +42,7 @@ from hei_store.model.plain import mended
 type Pairs = Iterable[tuple[str, ArrayLike]]  # each text, with its vector
 
 
-class HEIVectorStore(VectorStore, Closing):
+class HEIVectorStore(VectorStore, Handle):
     """A LangChain vector store in one file, or in memory if there is no `path`.
 
     A file records which model made its vectors, and another is a `MismatchError`. That costs four
@@ -351,26 +351,6 @@ class HEIVectorStore(VectorStore, Closing):
         keys = self.source_key
         self.collection.clear()
         agreed_keys(self.collection, keys)
-
-    def close(self) -> None:
-        if self._owns_collection:
-            self.collection.close()
-
-    def __copy__(self) -> Self:
-        """Another handle on the same records, with the same model. Each is closed on its own."""
-        twin = object.__new__(type(self))
-        vars(twin).update(vars(self), collection=copy(self.collection), _owns_collection=True)
-        return twin
-
-    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
-        return copy(self)
-
-    def __getstate__(self) -> dict[str, Any]:
-        """An unpickled store always has a handle of its own to close."""
-        return vars(self if self._owns_collection else copy(self))
-
-    def __repr__(self) -> str:
-        return f"{type(self).__name__}({self.collection!r})"
 
 
 def _add_options(kwargs: dict[str, Any]) -> dict[str, Any]:
