@@ -1,7 +1,7 @@
 """Embedding models, between LangChain's interface and ours."""
 
 import os
-from typing import cast
+from typing import Any, cast
 
 from langchain_core.embeddings import Embeddings
 
@@ -17,7 +17,7 @@ class LocalEmbeddings(Embeddings):
     """
 
     def __init__(
-        self, model: str | os.PathLike[str] | LocalModel = DEFAULT_MODEL, **options: str | None
+        self, model: str | os.PathLike[str] | LocalModel = DEFAULT_MODEL, **options: Any
     ) -> None:
         if isinstance(model, LocalModel) and options:
             raise InputError(f"Give {', '.join(options)} to the LocalModel itself.")

@@ -4,17 +4,19 @@ import os
 from copy import copy
 from dataclasses import dataclass
 from itertools import batched
+from operator import not_
 from typing import Any, Literal, cast
 
 from llama_index.core.base.embeddings.base import BaseEmbedding, Embedding
-from pydantic import PrivateAttr
+from pydantic import Field, PrivateAttr
 
 from hei_store.adapters.common import threaded
 from hei_store.embedding.embedder import BATCH, Embedder
-from hei_store.embedding.local import DEFAULT_MODEL, LocalModel
+from hei_store.embedding.local import DEFAULT_MODEL, LocalModel, Runtime
 from hei_store.model.errors import InputError
 
-_MODEL_OPTIONS = "query_prompt", "passage_prompt", "device"
+_MODEL_FIELDS = "query_prompt", "passage_prompt", "device", "runtime", "trust_remote_code"
+_MODEL_OPTIONS = *_MODEL_FIELDS, "revision", "int8"  # these two become part of the model's name
 
 
 class LocalEmbedding(BaseEmbedding):
@@ -28,18 +30,21 @@ class LocalEmbedding(BaseEmbedding):
     query_prompt: str | None = None
     passage_prompt: str | None = None
     device: str | None = None
+    # These are left out unless they are set, so that caches made without them keep their keys.
+    runtime: Runtime | None = Field(default=None, exclude_if=not_)
+    trust_remote_code: bool = Field(default=False, exclude_if=not_)
     _model: LocalModel = PrivateAttr()
 
     def __init__(
         self, model_name: str | os.PathLike[str] | LocalModel = DEFAULT_MODEL, **options: Any
     ) -> None:
-        for name in options.keys() - type(self).model_fields.keys():
+        for name in options.keys() - type(self).model_fields.keys() - {*_MODEL_OPTIONS}:
             raise InputError(f"LocalEmbedding has no argument {name!r}.")
         own = {name: options.pop(name) for name in _MODEL_OPTIONS if name in options}
         if isinstance(model_name, LocalModel) and own:
             raise InputError(f"Give {', '.join(own)} to the LocalModel itself.")
         model = model_name if isinstance(model_name, LocalModel) else LocalModel(model_name, **own)
-        options |= {name: getattr(model, name) for name in _MODEL_OPTIONS}
+        options |= {name: getattr(model, name) for name in _MODEL_FIELDS}
         options.setdefault("embed_batch_size", 512)  # the model sorts a batch, and so pads less
         super().__init__(model_name=model.name, **options)
         self._model = model
