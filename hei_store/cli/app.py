@@ -8,7 +8,8 @@ from typing import Annotated
 
 from typer import Exit, Option, Typer
 
-from hei_store.cli import indexing, measuring, moving, output, searching, upkeep
+from hei_store.cli import indexing, measuring, moving, output, searching, upkeep, warming
+from hei_store.cli.choosing import with_model_options
 from hei_store.model.errors import HEIError, InputError, MissingExtraError, NotFoundError
 
 # 1 is for a command that finished but has faults to report. Typer gives 2 for bad usage.
@@ -18,19 +19,24 @@ _STORAGE_FAULT = 4
 app = Typer(name="hei", no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 
 _PANELS: dict[str, dict[str, Callable[..., None]]] = {
-    "Everyday": {"index": indexing.index, "search": searching.search, "forget": indexing.forget},
+    "Everyday": {
+        "index": warming.compiling_meanwhile(indexing.index),
+        "search": searching.search,
+        "forget": indexing.forget,
+    },
     "Upkeep": {
         "info": upkeep.info,
         "check": upkeep.check,
         "compact": upkeep.compact,
         "backup": upkeep.backup,
+        "warmup": warming.warmup,
     },
     "Moving": {"export": moving.export, "import": moving.import_, "reembed": moving.reembed},
     "Measuring": {"eval": measuring.evaluate, "diagnose": measuring.diagnose},
 }
 for _panel, _commands in _PANELS.items():
     for _name, _command in _commands.items():
-        app.command(_name, rich_help_panel=_panel)(_command)
+        app.command(_name, rich_help_panel=_panel)(with_model_options(_command))
 
 
 def _show_version(asked: bool) -> None:

@@ -8,8 +8,8 @@ from typing import Annotated
 from typer import Option
 
 from hei_store.cli import options, output
+from hei_store.cli.choosing import REMEMBERED, ModelChoice
 from hei_store.cli.opening import existing, model_for
-from hei_store.embedding.local import DEFAULT_MODEL, LocalModel
 from hei_store.model.errors import InputError
 
 Plot = Annotated[Path | None, Option(help="Also draw a chart, as NAME.png, .svg or .pdf.")]
@@ -31,10 +31,7 @@ def evaluate(
     filter: options.Filter = None,
     sample: Annotated[int, Option(min=1, help="How many stored rows to use as queries.")] = 200,
     plot: Plot = None,
-    model: options.Model = None,
-    query_prompt: options.QueryPrompt = None,
-    passage_prompt: options.PassagePrompt = None,
-    device: options.Device = None,
+    choice: ModelChoice = REMEMBERED,
     as_json: options.Json = False,
 ) -> None:
     """Measure the recall and latency that searches are getting, against exact search."""
@@ -45,12 +42,7 @@ def evaluate(
     if labels is not None:
         if questions or filter or plot:
             raise InputError("--labels does not combine with --questions, --filter or --plot.")
-        chosen = LocalModel(
-            model or DEFAULT_MODEL,
-            query_prompt=query_prompt,
-            passage_prompt=passage_prompt,
-            device=device,
-        )
+        chosen = choice.embedding()
         graded = analysis.read_beir(labels) if labels.is_dir() else analysis.read_pairs(labels)
         passages = embed_cached(chosen, list(graded.documents.values()), None, "documents")
         asked = chosen.embed_queries(list(graded.queries.values()))
@@ -63,7 +55,7 @@ def evaluate(
             lines = decoded(questions.read_bytes()).split("\n")
             if not (texts := [line.strip() for line in lines if line.strip()]):
                 raise InputError(f"{questions} holds no questions.")
-            chosen = model_for(collection, model, query_prompt, passage_prompt, device)
+            chosen = model_for(collection, choice)
             collection.use_model(chosen.embedder)
             queries = chosen.embed_queries(texts)
         measure = partial(analysis.evaluate, collection, queries, k=k, filter=spec, sample=sample)

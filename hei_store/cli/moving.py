@@ -7,8 +7,8 @@ from typing import Annotated, Literal
 from typer import Argument, Option
 
 from hei_store.cli import options, output
+from hei_store.cli.choosing import REMEMBERED, ModelChoice
 from hei_store.cli.opening import existing, remember_prompts
-from hei_store.embedding.local import LocalModel
 from hei_store.model.errors import InputError
 
 
@@ -40,10 +40,7 @@ def import_(
         Literal["cosine", "dot", "euclidean"] | None,
         Option(help="By default the metric that the vectors had, or else cosine."),
     ] = None,
-    model: options.Model = None,
-    query_prompt: options.QueryPrompt = None,
-    passage_prompt: options.PassagePrompt = None,
-    device: options.Device = None,
+    choice: ModelChoice = REMEMBERED,
     as_json: options.Json = False,
 ) -> None:
     """Add the rows of an export or a Chroma folder, with the vectors that they already have."""
@@ -51,11 +48,9 @@ def import_(
 
     if only is not None and not origin.is_dir():
         raise InputError(f"--from applies to a Chroma folder, and {origin} is not a folder.")
-    chosen = None
-    if model is not None:
-        chosen = LocalModel(
-            model, query_prompt=query_prompt, passage_prompt=passage_prompt, device=device
-        )
+    if choice.model is None and (choice.int8 or choice.revision):
+        raise InputError("--int8 and --revision describe the model that --model names.")
+    chosen = choice.embedding() if choice.model is not None else None
     embedder = chosen.embedder if chosen else None
     with output.bar("Importing") as tell:
         if origin.is_dir():
@@ -75,20 +70,17 @@ def import_(
 
 
 def reembed(
-    model: Annotated[str, Option("--model", "-m", help="The new model, by hub name or folder.")],
     store: options.Store = options.STORE,
     name: options.Name = None,
-    query_prompt: options.QueryPrompt = None,
-    passage_prompt: options.PassagePrompt = None,
-    device: options.Device = None,
+    choice: ModelChoice = REMEMBERED,
     as_json: options.Json = False,
 ) -> None:
     """Move a collection to another model. It stays searchable meanwhile; run again to resume."""
     from hei_store import transfer
 
-    chosen = LocalModel(
-        model, query_prompt=query_prompt, passage_prompt=passage_prompt, device=device
-    )
+    if choice.model is None:
+        raise InputError("Name the new model with --model.")
+    chosen = choice.embedding()
     with existing(store, name) as old:
         name = old.name
     with output.bar("Embedding") as on_progress:

@@ -5,10 +5,13 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from hei_store.embedding.local import DEFAULT_MODEL, LocalModel
+from hei_store.cli.choosing import ModelChoice
+from hei_store.embedding.local import LocalModel
+from hei_store.model.checks import checked_text
 from hei_store.model.entries import Entry
 from hei_store.model.errors import InputError
-from hei_store.storage.overview import list_collections
+from hei_store.model.info import STAGING, CollectionInfo
+from hei_store.storage.overview import list_collections, read_entries
 
 if TYPE_CHECKING:
     from hei_store.collection import Collection
@@ -19,41 +22,42 @@ _PROMPTS = "prompts"  # the namespace of entries that hold each model's two prom
 def existing(store: Path, name: str | None) -> Collection:
     """The named collection, or else the store's only one, or else "default". Creates nothing."""
     from hei_store.collection import Collection
-    from hei_store.transfer.reembedding import STAGING
 
-    if name is None:
-        names = [info.name for info in list_collections(store) if not info.name.endswith(STAGING)]
-        name = names[0] if len(names) == 1 else "default"
-    return Collection(store, name, create=False)
+    return Collection(store, _meant(store) if name is None else name, create=False)
 
 
-def model_for(
-    collection: Collection,
-    name: str | None,
-    query_prompt: str | None = None,
-    passage_prompt: str | None = None,
-    device: str | None = None,
-) -> LocalModel:
+def _meant(store: Path) -> str:
+    names = [info.name for info in list_collections(store) if not info.name.endswith(STAGING)]
+    return names[0] if len(names) == 1 else "default"
+
+
+def model_for(collection: Collection, choice: ModelChoice) -> LocalModel:
     """The model named, or else the one that the collection remembers, with its prompts."""
-    info = collection.info()
+    return _model_for(collection.info(), collection.entries(_PROMPTS).find(), choice)
+
+
+def model_in(store: Path, name: str | None, choice: ModelChoice) -> LocalModel:
+    """`model_for`, but without opening the collection, which has to import the engine first."""
+    name = _meant(store) if name is None else checked_text("A collection's name", name)
+    if found := read_entries(store, name, _PROMPTS):
+        return _model_for(*found, choice)
+    with existing(store, name) as collection:  # whose error lists the collections that there are
+        return model_for(collection, choice)
+
+
+def _model_for(info: CollectionInfo, saved: list[Entry], choice: ModelChoice) -> LocalModel:
     advice = "Name it with --model. A search with --mode keyword needs none."
-    if name is None and info.count and info.model is None:
+    if choice.model is None and info.count and info.model is None:
         raise InputError(
             f"Collection {info.name!r} does not record which model made its vectors. {advice}"
         )
-    if name is None and info.model is not None and _is_class_name(info.model):
+    if choice.model is None and info.model is not None and _is_class_name(info.model):
         raise InputError(
             f"Collection {info.name!r} knows its model only by the class {info.model}. {advice}"
         )
-    name = name or info.model or DEFAULT_MODEL
-    saved = collection.entries(_PROMPTS).get([info.model or name]).values()
-    query, passage = next((json.loads(entry.value) for entry in saved), (None, None))
-    return LocalModel(
-        name,
-        query_prompt=query if query_prompt is None else query_prompt,
-        passage_prompt=passage if passage_prompt is None else passage_prompt,
-        device=device,
-    )
+    key = info.model or choice.embedding().name
+    prompts = next((json.loads(entry.value) for entry in saved if entry.key == key), ())
+    return choice.embedding(info.model, *prompts)
 
 
 def _is_class_name(name: str) -> bool:

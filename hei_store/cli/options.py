@@ -9,7 +9,6 @@ from typer import Option
 from hei_store.model.errors import InputError
 
 STORE = Path("store.hei")
-_MODEL = "Model"
 
 Store = Annotated[Path, Option("--store", "-s", envvar="HEI_STORE", help="The store file.")]
 Name = Annotated[
@@ -25,27 +24,6 @@ Recall = Annotated[
 ]
 Filter = Annotated[
     str | None, Option("--filter", "-f", help='A filter as JSON, such as {"page": {"$lte": 3}}.')
-]
-Model = Annotated[
-    str | None,
-    Option(
-        "--model",
-        "-m",
-        help="A sentence-transformers model, by hub name or folder. The store remembers it.",
-        rich_help_panel=_MODEL,
-    ),
-]
-QueryPrompt = Annotated[
-    str | None,
-    Option(help="Put before each question, as 'query: ' for e5.", rich_help_panel=_MODEL),
-]
-PassagePrompt = Annotated[
-    str | None,
-    Option(help="Put before each passage, as 'passage: ' for e5.", rich_help_panel=_MODEL),
-]
-Device = Annotated[
-    str | None,
-    Option(envvar="HEI_DEVICE", help="Where models run: cpu, cuda or mps.", rich_help_panel=_MODEL),
 ]
 
 

@@ -1,14 +1,19 @@
 """`hei search`."""
 
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
+from contextlib import ExitStack, contextmanager
 from dataclasses import asdict
+from threading import Thread
 from typing import Annotated, Any, Literal
 
 from typer import Argument, Option
 
 from hei_store.cli import options, output
-from hei_store.cli.opening import existing, model_for
-from hei_store.embedding.local import LocalReranker
-from hei_store.model.checks import MAX_RECORD_CHARACTERS, checked_text
+from hei_store.cli.choosing import REMEMBERED, ModelChoice
+from hei_store.cli.opening import existing, model_in
+from hei_store.embedding.local import LocalModel
+from hei_store.model.checks import MAX_RECORD_CHARACTERS, Array, checked_text
 from hei_store.model.errors import InputError, NotFoundError
 from hei_store.model.records import Hit
 
@@ -34,24 +39,24 @@ def search(
     explain: Annotated[
         bool, Option("--explain", help="Show the plan, and the rows at each stage.")
     ] = False,
-    model: options.Model = None,
-    query_prompt: options.QueryPrompt = None,
-    passage_prompt: options.PassagePrompt = None,
-    device: options.Device = None,
+    choice: ModelChoice = REMEMBERED,
     as_json: options.Json = False,
 ) -> None:
     """Find the passages that best answer a question."""
     if not checked_text("The question", question, MAX_RECORD_CHARACTERS).strip():
         raise InputError("The question is empty.")
     spec, vector = options.parsed_filter(filter), None
-    with existing(store, name) as collection:
+    with ExitStack() as stack:
+        if mode != "keyword":
+            chosen = model_in(store, name, choice)
+            ready = stack.enter_context(_embedding(chosen, question))
+        collection = stack.enter_context(existing(store, name))
         plan: dict[str, Any] = {"plan": "keyword", "matching": collection.count(spec)}
         if mode != "keyword":
-            chosen = model_for(collection, model, query_prompt, passage_prompt, device)
             try:
                 with output.err.status("Loading the model, which downloads on first use"):
+                    vector = ready()
                     collection.use_model(chosen.embedder)
-                    vector = chosen.embed_query(question)
             except NotFoundError as error:
                 advice = "(--model names another, and --mode keyword needs none.)"
                 raise NotFoundError(f"{error} {advice}") from error
@@ -66,7 +71,7 @@ def search(
             mode=mode,
             group_by="$source" if per_source else None,
             window=window,
-            rerank=LocalReranker(device=device) if rerank else None,
+            rerank=choice.reranker() if rerank else None,
         )
     if as_json:
         output.show_json(
@@ -81,6 +86,27 @@ def search(
         output.say("No passages match.")
     if explain:
         output.show_table([key.capitalize() for key in plan], [list(plan.values())])
+
+
+@contextmanager
+def _embedding(model: LocalModel, question: str) -> Iterator[Callable[[], Array]]:
+    """Load and run the model while the engine is imported. Gives what waits for the vector."""
+    vector = Future[Array]()
+
+    def embed() -> None:
+        try:
+            _ = model.transformer, model.embedder.fingerprint
+            vector.set_result(model.embed_query(question))
+        except Exception as error:
+            vector.set_exception(error)
+
+    thread = Thread(target=embed, daemon=True)  # so that Ctrl-C need not wait for a download
+    thread.start()
+    try:
+        yield vector.result
+    except Exception:
+        thread.join()  # a library that is still at work can crash a process as it exits
+        raise
 
 
 def _fields(hit: Hit) -> dict[str, Any]:

@@ -31,7 +31,7 @@ _CALLEE = {**_OPTIONS, "no_cpython_wrapper": True, "pipeline_class": compiler.Fr
 def kernel[F: Callable[..., Any]](function: F) -> F:
     """Compile, on first use, a function that Python calls."""
     dispatcher = numba.njit(**_OPTIONS)(function)
-    with suppress(RuntimeError):  # raised when no folder is writable
+    with suppress(RuntimeError):  # raised when NUMBA_CACHE_LOCATOR_CLASSES allows no folder
         dispatcher._cache = compiler.Cache(function)
     dispatcher.compile = compiler.uncollected(dispatcher.compile)
     return cast(F, dispatcher)
