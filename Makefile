@@ -18,12 +18,11 @@ override DOCS := $(value DOCS)
 override Q := $(value Q)
 export DOCS Q
 
-# uv installs no bytecode, so without a cache of it every process would compile PyTorch anew.
+# uv installs no bytecode, so without a cache of it every process would compile its imports anew.
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test lint benchmark constraints dev python
 
-demo: DOWNLOADS = --no-python-downloads
 demo: python
 	$(call INSTALL,index)
 	@folder=$$(mktemp -d) && trap 'rm -rf "$$folder"' EXIT && \
@@ -55,7 +54,7 @@ python: $(filter $(OWN_UV),$(UV))
 ifdef PYTHON
 	@$(CREATE) --python "$(PYTHON)"
 else
-	@$(CREATE) $(DOWNLOADS) 2>/dev/null || $(CREATE) --directory / --python ">=3.14"
+	@$(CREATE) 2>/dev/null || $(CREATE) --directory / --python ">=3.14"
 endif
 	@$(VENV)/bin/python --version
 

@@ -32,6 +32,12 @@ def minilm():
 
 
 @pytest.fixture(scope="session")
+def on_torch():
+    """The same model on sentence-transformers, which takes seconds to import."""
+    return LocalModel(runtime="torch")
+
+
+@pytest.fixture(scope="session")
 def shared_data():
     """The evaluation sets, whose terms keep them out of this repository."""
     folder = Path(__file__).parents[2] / "shared" / "data"

@@ -15,15 +15,16 @@ from huggingface_hub.constants import HF_HUB_CACHE
 
 from hei_store import InputError, MissingExtraError, NotFoundError
 from hei_store.adapters.langchain import LocalEmbeddings
-from hei_store.embedding.local import DEFAULT_RERANKER, LocalModel, LocalReranker, _is_downloaded
+from hei_store.embedding.local import DEFAULT_RERANKER, LocalModel, LocalReranker
+from hei_store.embedding.on_torch import is_downloaded
 
 TEXT = "Swallows winter in Africa."
 
 
 @pytest.fixture(scope="module")
-def saved(minilm, tmp_path_factory):
+def saved(on_torch, tmp_path_factory):
     folder = tmp_path_factory.mktemp("models") / "minilm"
-    minilm.transformer.save(str(folder), create_model_card=False)
+    on_torch.transformer.save(str(folder), create_model_card=False)
     return folder
 
 
@@ -41,7 +42,7 @@ def declaring(folder, prompts):
 
 
 def assert_prompts(model, minilm, query, passage):
-    expected = minilm.transformer.encode([query + TEXT, passage + TEXT])
+    expected = minilm.embed_passages([query + TEXT, passage + TEXT])
     found = [model.embed_query(TEXT), *model.embed_passages([TEXT])]
     np.testing.assert_allclose(found, expected, atol=1e-5)
 
@@ -86,11 +87,11 @@ def test_a_download_that_stopped_before_the_vocabulary_is_not_trusted(
     folder = f"models--{DEFAULT_RERANKER.replace('/', '--')}"
     shutil.copytree(f"{HF_HUB_CACHE}/{folder}", tmp_path / folder)
     monkeypatch.setenv("SENTENCE_TRANSFORMERS_HOME", str(tmp_path))
-    assert _is_downloaded(DEFAULT_RERANKER, reranker=True)
+    assert is_downloaded(DEFAULT_RERANKER, reranker=True)
     for name in "vocab.txt", "tokenizer.json", "special_tokens_map.json":
         for file in tmp_path.rglob(name):
             file.unlink()
-    assert not _is_downloaded(DEFAULT_RERANKER, reranker=True)
+    assert not is_downloaded(DEFAULT_RERANKER, reranker=True)
 
 
 @pytest.mark.parametrize("clone", [copy.deepcopy, lambda model: pickle.loads(pickle.dumps(model))])
@@ -157,4 +158,8 @@ def test_a_missing_extra_names_the_install_command(monkeypatch):
     with pytest.raises(
         MissingExtraError, match=r'pip install "hei-store\[sentence-transformers\]"'
     ):
+        LocalModel(runtime="torch").embed_query(TEXT)
+    monkeypatch.setitem(sys.modules, "onnxruntime", None)
+    monkeypatch.delitem(sys.modules, "hei_store.embedding.on_onnx", raising=False)
+    with pytest.raises(MissingExtraError, match=r'pip install "hei-store\[onnx\]"'):
         LocalModel().embed_query(TEXT)

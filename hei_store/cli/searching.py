@@ -1,5 +1,8 @@
 """`hei search`."""
 
+import atexit
+import gc
+import sys
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from contextlib import ExitStack, contextmanager
@@ -45,6 +48,7 @@ def search(
     """Find the passages that best answer a question."""
     if not checked_text("The question", question, MAX_RECORD_CHARACTERS).strip():
         raise InputError("The question is empty.")
+    atexit.register(_skip_the_last_collection)
     spec, vector = options.parsed_filter(filter), None
     with ExitStack() as stack:
         if mode != "keyword":
@@ -55,6 +59,8 @@ def search(
         if mode != "keyword":
             try:
                 with output.err.status("Loading the model, which downloads on first use"):
+                    if dimension := collection.info().dimension:  # loads the kernels meanwhile
+                        collection.search([1.0] * dimension, 1)
                     vector = ready()
                     collection.use_model(chosen.embedder)
             except NotFoundError as error:
@@ -107,6 +113,12 @@ def _embedding(model: LocalModel, question: str) -> Iterator[Callable[[], Array]
     except Exception:
         thread.join()  # a library that is still at work can crash a process as it exits
         raise
+
+
+def _skip_the_last_collection() -> None:
+    """Collecting Numba's objects at exit takes a tenth of a search. PyTorch would report a leak."""
+    if "torch" not in sys.modules:
+        gc.freeze()
 
 
 def _fields(hit: Hit) -> dict[str, Any]:

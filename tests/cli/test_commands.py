@@ -12,7 +12,7 @@ import pytest
 
 from hei_store import Collection
 from hei_store.cli.app import app, main
-from hei_store.embedding import local
+from hei_store.local_model import LocalModel
 
 FILES = {
     "birds.md": "# Birds\n\nSwallows fly south to Africa when the weather turns cold.",
@@ -35,11 +35,9 @@ class Result(NamedTuple):
 @pytest.fixture
 def hei(tmp_path, monkeypatch, capsys, minilm):
     """Runs a command in a folder of notes, sharing the real model's weights between runs."""
-    load, weights = local._load, minilm.transformer
+    load, weights = LocalModel._load, minilm.transformer
     monkeypatch.setattr(
-        local,
-        "_load",
-        lambda kind, name, device: weights if name == minilm.name else load(kind, name, device),
+        LocalModel, "_load", lambda model: weights if model.name == minilm.name else load(model)
     )
     monkeypatch.delenv("HEI_STORE", raising=False)
     monkeypatch.chdir(tmp_path)
@@ -124,6 +122,25 @@ def test_the_model_and_its_prompts_are_remembered_through_reembed_and_export(hei
     assert (len(again["updated"]), again["embedded"]) == (3, 0)
 
 
+@pytest.mark.skipif(sys.version_info >= (3, 15), reason="ONNX Runtime has no build")
+def test_a_store_remembers_int8_until_it_is_reembedded(hei, minilm):
+    hei("index", "notes", "--int8")
+    assert hei("info", "--json").json["collections"][0]["model"] == f"{minilm.name}:int8"
+    Path("notes/tide.txt").write_text("High tide is at noon.")
+    assert "1 added" in hei("index", "notes").out
+    assert paths(hei("search", "the sea", "-k", "1", "--json")) == ["tide.txt"]
+    refused = hei("search", "the sea", "-m", minilm.name)
+    assert refused.code == 2 and ":int8" in refused.err
+    assert hei("reembed", "-m", minilm.name, "--json").json["embedded"] == 4
+    assert hei("search", "the sea").code == 0 and hei("search", "the sea", "--int8").code == 2
+
+
+def test_a_search_names_the_collections_that_there_are(hei):
+    Collection("store.hei", "docs").close()
+    code, _, err = hei("search", "tide", "-c", "dogs")
+    assert code == 3 and "It has: 'docs'" in err
+
+
 def test_vectors_of_unknown_origin_need_the_model_that_made_them(hei, minilm):
     with Collection("store.hei", "right") as right, Collection("store.hei", "wrong") as wrong:
         right.upsert(["a"], minilm.embed_passages(["tide"]), ["tide"])
@@ -174,6 +191,9 @@ def test_eval_and_diagnose_give_figures_and_plots(hei):
         (["import", "notes"], 3, "not a Chroma folder"),
         (["import", "notes/bread.txt"], 2, ".parquet or .jsonl"),
         (["compact"], 3, "no store"),
+        (["reembed"], 2, "--model"),
+        (["import", "all.jsonl", "--int8"], 2, "--model"),
+        (["index", "notes", "--int8", "--device", "cuda"], 2, "not on cuda"),
     ],
 )
 def test_a_mistake_gets_a_message_and_an_exit_code_and_creates_nothing(

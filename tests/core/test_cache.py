@@ -5,6 +5,7 @@ import random
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from tempfile import TemporaryDirectory
 
 import numba
 import pytest
@@ -73,6 +74,22 @@ def test_older_code_is_not_run_after_a_write_that_failed(files, tmp_path, monkey
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     assert (on_a_full_disk, compilations(), compilations()) == (3, 3, 0)
     assert sorted(file for file in tmp_path.rglob("*") if file.is_file()) == files
+
+
+READ_ONLY = """
+os.chmod(numba.config.CACHE_DIR, 0o755)
+for folder in Path(numba.config.CACHE_DIR).iterdir():
+    folder.chmod(0o555)
+if os.getuid() == 0:  # permissions do not bind root
+    os.setuid(65534)
+print(compilations())
+"""
+
+
+def test_a_warm_cache_is_used_where_it_cannot_be_written():
+    with TemporaryDirectory() as cache:  # pytest's own folders are closed to other users
+        warm = "print(compilations())\nfrom pathlib import Path"
+        assert output_of(warm + READ_ONLY, cache) == "3\n0\n"
 
 
 def output_of(program, cache):

@@ -76,10 +76,10 @@ def test_a_store_opened_while_empty_refuses_a_model_that_another_recorded(path):
             late.similarity_search("one")
 
 
-def test_the_same_model_through_another_wrapper_opens(minilm, path):
+def test_the_same_model_through_another_wrapper_opens(minilm, on_torch, path):
     class Wrapper(Model):
         def embed_query(self, text):
-            return minilm.transformer.encode(text).tolist()
+            return on_torch.transformer.encode(text).tolist()
 
     texts = ["Cats purr.", "Shares fell."]
     HEIVectorStore.from_texts(texts, LocalEmbeddings(minilm), path=path).close()

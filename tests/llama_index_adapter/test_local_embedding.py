@@ -26,6 +26,14 @@ def test_settings_reach_a_worker_process_and_the_original_keeps_its_model():
         assert each.embed_batch_size == 7
 
 
+def test_the_choice_of_weights_survives_and_unused_options_leave_cache_keys_alone():
+    model = LocalEmbedding("a/b", revision="v2", int8=True, runtime="onnx", trust_remote_code=True)
+    for each in pickle.loads(pickle.dumps(model)), LocalEmbedding.from_dict(model.to_dict()):
+        own = each._model
+        assert (own.name, own.runtime, own.trust_remote_code) == ("a/b@v2:int8", "onnx", True)
+    assert not {"runtime", "trust_remote_code"} & LocalEmbedding().to_dict().keys()
+
+
 def test_an_option_that_would_be_ignored_is_refused(minilm):
     with pytest.raises(InputError, match="query_promt"):
         LocalEmbedding(query_promt="query: ")
