@@ -151,6 +151,8 @@ def test_threads_may_share_a_model(minilm):
 def test_a_folder_without_a_model_is_named(tmp_path):
     with pytest.raises(NotFoundError, match=tmp_path.name):
         LocalModel(tmp_path).embed_query(TEXT)
+    with pytest.raises(NotFoundError, match="no such folder"):
+        LocalModel(tmp_path / "gone").embed_query(TEXT)
 
 
 def test_a_missing_extra_names_the_install_command(monkeypatch):

@@ -79,6 +79,8 @@ class _Local:
 
     def _load(self) -> Any:
         source, revision, int8 = _parts(self.name)
+        if (Path(source).is_absolute() or source.startswith(".")) and not Path(source).is_dir():
+            raise NotFoundError(f"Cannot load the model {source}: there is no such folder.")
         only_onnx = int8 or self.runtime == "onnx"
         has_torch = find_spec("sentence_transformers") is not None
         may_use_onnx = self.runtime is None and self.device in (None, "cpu")

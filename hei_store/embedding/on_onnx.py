@@ -3,6 +3,7 @@
 import os
 from collections import defaultdict
 from collections.abc import Sequence
+from functools import lru_cache, partial
 from itertools import batched
 from pathlib import Path
 from typing import Any
@@ -24,6 +25,8 @@ _INT8 = "onnx/model_quantized.onnx", "onnx/model_quint8_avx2.onnx", "model_quant
 _INPUTS = {"input_ids", "attention_mask", "token_type_ids"}
 _BATCH_TOKENS = 256  # short texts share a run, up to this many tokens in all
 
+type _Rows = tuple[tuple[int, ...], ...]  # for each text, its tokens and then their type ids
+
 
 class OnnxModel:
     """Has those members of a `SentenceTransformer` or a `CrossEncoder` that this package uses.
@@ -39,23 +42,25 @@ class OnnxModel:
         if file is None:
             raise Unsupported(f"it has no {'int8 ' * int8}ONNX export")
         try:
-            self._recipe: Recipe = for_reranking(model) if reranks else for_embedding(model)
+            recipe = for_reranking(model) if reranks else for_embedding(model)
             for weights in export.files & {f"{file}_data", f"{file}.data"}:  # of a large network
                 export.path(weights)
-            self._session = _session(export.path(file))
+            session = _open(export.path(file))
         except Unsupported, NotFoundError:
             raise
         except Exception as error:  # neither library's errors have a narrower base
             raise NotFoundError(f"Cannot load the model in {model.folder}: {error!r}") from error
-        self._inputs = {given.name for given in self._session.get_inputs()}
-        outputs = {output.name for output in self._session.get_outputs()}
-        self._output = [name for name in self._recipe.outputs if name in outputs][:1]
-        if not self._output or not self._inputs <= _INPUTS:
-            raise Unsupported(f"its export maps {sorted(self._inputs)} to {sorted(outputs)}")
+        inputs = {one.name for one in session.get_inputs()}
+        outputs = {one.name for one in session.get_outputs()}
+        output = [name for name in recipe.outputs if name in outputs][:1]
+        if not output or not inputs <= _INPUTS:
+            raise Unsupported(f"its export maps {sorted(inputs)} to {sorted(outputs)}")
         # An int8 network scales a whole batch at once, so a text's vector would depend on the rest.
         self._batch_tokens = 0 if int8 else _BATCH_TOKENS
-        self.tokenizer, self.max_seq_length = self._recipe.tokenizer, self._recipe.limit
-        self.prompts = self._recipe.prompts
+        self.tokenizer, self.max_seq_length = recipe.tokenizer, recipe.limit
+        self.prompts = recipe.prompts
+        # A store's check of the model gives it each test text twice, as a passage and as a query.
+        self._recent = lru_cache(2)(partial(_infer, session, output, recipe))
 
     def encode_query(self, texts: list[str], prompt: str, **_: object) -> Array:
         return self._run([self.tokenizer.encode(prompt + text) for text in texts])
@@ -88,18 +93,22 @@ class OnnxModel:
         return results[np.argsort(np.concatenate(batches))]
 
     def _run_batch(self, encodings: Sequence[Any]) -> Array:
-        ids = np.array([encoding.ids for encoding in encodings], np.int64)
-        kinds = np.array([encoding.type_ids for encoding in encodings], np.int64)
-        given = {
-            "input_ids": ids,
-            "attention_mask": np.ones_like(ids),
-            "token_type_ids": kinds * self._recipe.marks_second_text,
-        }
-        (output,) = self._session.run(self._output, {name: given[name] for name in self._inputs})
-        return self._recipe.finish(output)
+        rows = tuple((*encoding.ids, *encoding.type_ids) for encoding in encodings)
+        return self._recent(rows).copy()
 
 
-def _session(file: Path) -> Any:
+def _infer(session: Any, output: list[str], recipe: Recipe, rows: _Rows) -> Array:
+    ids, kinds = np.hsplit(np.array(rows, np.int64), 2)
+    given = {
+        "input_ids": ids,
+        "attention_mask": np.ones_like(ids),
+        "token_type_ids": kinds * recipe.marks_second_text,
+    }
+    (result,) = session.run(output, {one.name: given[one.name] for one in session.get_inputs()})
+    return recipe.finish(result)
+
+
+def _open(file: Path) -> Any:
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = 1
     options.log_severity_level = 3  # errors only

@@ -67,7 +67,7 @@ def for_embedding(model: Repository) -> Recipe:
     def finish(tokens: Array) -> Array:
         vectors = pool(tokens)
         if not normalising:
-            return vectors.copy()  # a view would keep every token's vector alive
+            return vectors
         lengths: Array = np.linalg.norm(vectors, axis=1, keepdims=True).clip(min=1e-12)
         return vectors / lengths
 
