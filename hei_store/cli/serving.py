@@ -6,6 +6,7 @@ from typing import Annotated, Literal
 from typer import Option
 
 from hei_store.cli import options
+from hei_store.cli.choosing import REMEMBERED, ModelChoice
 from hei_store.cli.opening import existing, model_for
 from hei_store.embedding.local import LocalModel
 
@@ -18,8 +19,7 @@ def mcp(
         Option(help="For a search that names none. By default hybrid, or keyword with no model."),
     ] = None,
     filter: options.Filter = None,
-    model: options.Model = None,
-    device: options.Device = None,
+    choice: ModelChoice = REMEMBERED,
 ) -> None:
     """Serve a store to an assistant, read-only, by the Model Context Protocol over stdio."""
     from hei_store.adapters.mcp import Tools
@@ -28,12 +28,12 @@ def mcp(
 
         @cache  # and not called before a search needs it, as clients allow little time to start
         def checked_model() -> LocalModel:
-            chosen = model_for(collection, model, device=device)
+            chosen = model_for(collection, choice)
             collection.use_model(chosen.embedder)
             return chosen
 
         info = collection.info()
-        usual = mode or ("hybrid" if model or info.model or not info.count else "keyword")
+        usual = mode or ("hybrid" if choice.model or info.model or not info.count else "keyword")
         scope = options.parsed_filter(filter)
         tools = Tools(collection, lambda text: checked_model().embed_query(text), usual, scope)
         tools.server().run("stdio")
