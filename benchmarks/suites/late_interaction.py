@@ -22,7 +22,7 @@ def _token_vectors(
     """Embed texts until there are enough, and keep the result beside the other vectors."""
     cache = bench.vectors / f"{name}.npz"
     if not cache.exists():
-        transformer, bags = LocalModel().transformer, []
+        transformer, bags = LocalModel(runtime="torch").transformer, []
         for start in range(0, len(texts), 200):
             batch = transformer.encode(texts[start : start + 200], output_value="token_embeddings")
             bags += [bag.cpu().numpy() for bag in batch]

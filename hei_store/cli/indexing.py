@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Argument, Exit, Option
 
 from hei_store.cli import options, output
+from hei_store.cli.choosing import REMEMBERED, ModelChoice
 from hei_store.cli.opening import existing, model_for, remember_prompts
 from hei_store.model.errors import NotFoundError
 
@@ -33,10 +34,7 @@ def index(
         bool, Option("--reset", help="Drop the three options above, which a folder remembers.")
     ] = False,
     dry_run: options.DryRun = False,
-    model: options.Model = None,
-    query_prompt: options.QueryPrompt = None,
-    passage_prompt: options.PassagePrompt = None,
-    device: options.Device = None,
+    choice: ModelChoice = REMEMBERED,
     as_json: options.Json = False,
 ) -> None:
     """Make the store match a folder. Run it again after any change: only new text is embedded."""
@@ -53,11 +51,11 @@ def index(
             collection = stack.enter_context(Collection(store, name, create=False))
         except NotFoundError:
             collection = stack.enter_context(Collection())  # in memory, until the checks pass
-        chosen = model_for(collection, model, query_prompt, passage_prompt, device)
+        chosen = model_for(collection, choice)
         if collection.path is None and not dry_run:
             Splitter(chosen, chunk_tokens).check()  # so that a mistake leaves no empty store
             collection = stack.enter_context(Collection(store, name))
-        if query_prompt is not None or passage_prompt is not None:
+        if choice.query_prompt is not None or choice.passage_prompt is not None:
             collection.use_model(chosen.embedder)
             if not dry_run:  # saved first, so that a rerun need not repeat them
                 remember_prompts(collection, chosen)

@@ -7,6 +7,8 @@ from typing import NamedTuple
 from hei_store.model.config import HEIConfig
 from hei_store.model.errors import MismatchError
 
+STAGING = " (re-embedding)"  # ends the name of the new collection until it is complete
+
 
 @dataclass(frozen=True)
 class CollectionInfo:

@@ -11,11 +11,10 @@ from hei_store.embedding.vectors import NO_VECTOR
 from hei_store.ingest.vectors import VectorSupply
 from hei_store.model.batches import check_records
 from hei_store.model.errors import InputError, MismatchError
+from hei_store.model.info import STAGING
 from hei_store.model.records import Record
 from hei_store.runtime.progress import OnProgress
 from hei_store.transfer.loading import PathLike
-
-STAGING = " (re-embedding)"  # ends the name of the new collection until it is complete
 
 
 @dataclass(frozen=True)

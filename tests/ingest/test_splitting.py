@@ -28,19 +28,19 @@ def splitter(minilm):
     [prose(200), "海港的潮水很高" * 400, "a,b;" * 1500, "# T\n\n```\n" + "x = 1\n" * 500 + "```"],
     ids=["prose", "chinese", "no spaces", "code"],
 )
-def test_chunks_fit_the_model_and_leave_nothing_out(minilm, splitter, text, markdown):
+def test_chunks_fit_the_model_and_leave_nothing_out(minilm, on_torch, splitter, text, markdown):
     chunks = list(splitter.split(text, markdown))
     assert all(text.startswith(chunk, offset) for offset, chunk in chunks)
     assert "".join("".join(chunk.split()) for _, chunk in chunks) == "".join(text.split())
-    lengths = [len(minilm.transformer.tokenizer(chunk)["input_ids"]) for _, chunk in chunks]
+    lengths = [len(on_torch.transformer.tokenizer(chunk)["input_ids"]) for _, chunk in chunks]
     assert 128 < max(lengths) <= minilm.transformer.max_seq_length
 
 
-def test_a_prompt_counts_toward_the_limit(minilm):
+def test_a_prompt_counts_toward_the_limit(minilm, on_torch):
     model = LocalModel(passage_prompt="represent this passage for search: ")
     model._transformer = minilm.transformer
     for _, chunk in Splitter(model, 32).split(prose(20).replace(".", "")):
-        assert len(minilm.transformer.tokenizer(model.passage_prompt + chunk)["input_ids"]) <= 32
+        assert len(on_torch.transformer.tokenizer(model.passage_prompt + chunk)["input_ids"]) <= 32
 
 
 def test_chunks_longer_than_the_model_reads_are_refused(minilm):
