@@ -139,9 +139,6 @@ def _mingled(half: int) -> list[int]:
 
 def _looked_up(e: Emitter, row: Callable[[int], Value], lines: Value, digest: Value) -> Value:
     lane, both, words, wide = Vector(I8, _LANE), Vector(I8, 32), Vector(I16, 16), Vector(I32, 16)
-    with cgutils.for_range(e.ir, lines) as loop:
-        for n in range(MOST_AT_ONCE):
-            e.prefetch(e.skip(row(SKETCHES_AHEAD + n), loop.index, LINE))
 
     def add_part(part: Value, sums: list[Value]) -> list[Value]:
         parts = [e.load(e.skip(row(n), part, _LANE), lane) for n in range(MOST_AT_ONCE)]
@@ -149,6 +146,9 @@ def _looked_up(e: Emitter, row: Callable[[int], Value], lines: Value, digest: Va
         columns = _transposed(e, pairs)  # each has one byte of every sketch
         mixed, odd = words(None), words(None)
         for first in range(0, _LANE, 2):
+            # Spread out, so that none waits for another. The last part's reach the four floats.
+            for n in range(2 * first, 2 * first + 4):
+                e.prefetch(e.skip(e.skip(row(SKETCHES_AHEAD + n), part, _LANE), 1, _LANE))
             total = both(None)  # of four tables' entries, each at most 60
             for table in range(2 * first, 2 * first + 4):
                 nibbles = e.ir.lshr(columns[table // 2], both([table % 2 * 4] * 32))
