@@ -120,9 +120,18 @@ class Collection:
         exact. `Options` describes the other modes, MMR, grouping, windows and reranking.
         """
         request = self._request(vector, k, filter, recall, options)
-        if vector is not None and (seen := self._checked_terms()) and not seen.has_rows:
-            return []  # any rows that come now may be another model's
-        return self._backend.search(request)
+        return [] if vector is not None and self._is_unproven() else self._backend.search(request)
+
+    def search_ids(
+        self, vector: ArrayLike, k: int = 10, filter: FilterLike = None, recall: float | None = None
+    ) -> list[tuple[str, float]]:
+        """The ids and scores of a dense search's hits, which spares reading the rest of them."""
+        request = self._request(vector, k, filter, recall, {})
+        return [] if self._is_unproven() else self._backend.search_ids(request)
+
+    def _is_unproven(self) -> bool:
+        """Check the model. If there were no rows to check it by, any that come may be another's."""
+        return (seen := self._checked_terms()) is not None and not seen.has_rows
 
     def search_many(
         self,

@@ -143,6 +143,9 @@ class FileBackend:
         # A reranker is slow, and while a transaction lasts the file's log can only grow.
         return pipeline.finish(request, self._read(Searcher.rankings, request))
 
+    def search_ids(self, request: Request) -> list[tuple[str, float]]:
+        return self._read(Searcher.search_ids, request)
+
     def explain(self, request: Request) -> Explanation:
         return self._read(Searcher.explain, request)
 

@@ -17,7 +17,7 @@ from hei_store.core.searching.bm25 import Statistics
 from hei_store.core.snapshot import Allowed, Explanation
 from hei_store.index import late_interaction, wording
 from hei_store.index.passing import passing
-from hei_store.index.version import Version
+from hei_store.index.version import Reader, Version
 from hei_store.model.checks import Array
 from hei_store.model.errors import DamagedIndexError
 from hei_store.model.filters import And, Attribute, Condition, Field, Filter, Not, Or
@@ -41,6 +41,7 @@ from hei_store.storage.catalog import Header, Shelf
 from hei_store.storage.database import Transaction
 
 LONG_TAIL = 8192  # slots
+_as_found = partial(tuple.__new__, Found)
 type Ranker = Callable[[int, Allowed], list[Found]]  # gives up to so many of these rows, best first
 
 
@@ -158,6 +159,13 @@ class Searcher:
                 hit.window = self._window(found, request.window, allowed)
         return hits
 
+    def search_ids(self, request: Request) -> list[tuple[str, float]]:
+        allowed = self._allowed_by(request)
+        if request.vector is None or not (k := min(request.k, allowed.size)):
+            return []
+        found = self._scored(request.vector, request.recall, k, allowed, rows.ids_and_vectors)
+        return [(key, score) for score, (key, _), *_ in found]
+
     def rankings(self, request: Request, known: Statistics | None = None) -> Rankings:
         """All that `pipeline.finish` needs. Shards must be given their joint word statistics."""
         allowed = self._allowed_by(request)
@@ -236,23 +244,26 @@ class Searcher:
         return Round(dense, keyword)
 
     def _nearest(self, query: Array, recall: float, k: int, allowed: Allowed) -> list[Found]:
-        """The `k` nearest allowed rows, by exact score."""
-        snapshot = self.version.loaded_snapshot or self.version.snapshot()
+        return list(map(_as_found, self._scored(query, recall, k, allowed, rows.by_number)))
+
+    def _scored[R: tuple[Any, ...]](
+        self, query: Array, recall: float, k: int, allowed: Allowed, reader: Reader[R]
+    ) -> list[tuple[float, R, Array, None]]:
+        """The `k` nearest by exact score, as `Found`'s fields. A row ends in its vector."""
+        version = self.version
+        snapshot = version.loaded_snapshot or version.snapshot()
         plan = snapshot.plan_among(allowed, query, recall)
-        shortlist = np.sort(snapshot.shortlist(query, k, plan, allowed))
+        shortlist = sorted(snapshot.shortlist(query, k, plan, allowed).tolist())
         metric, ranked, step = snapshot.generation.config.metric, [], max(4096, 2 * k)
         for start in range(0, len(shortlist), step):  # many copies of a row make a long shortlist
-            found = self.version.fetch(shortlist[start : start + step])
-            matrix = matrix_of([row.vector for row in found], self.version.header.vector_type)
-            best, scores = vectors.rank(matrix, query, metric, k)
-            ranked += [
-                Found(score, found[i], vector)
-                for i, score, vector in zip(
-                    best.tolist(), scores.tolist(), matrix[best], strict=True
-                )
-            ]
+            found = version.read(reader, shortlist[start : start + step])
+            matrix = matrix_of([row[-1] for row in found], version.header.vector_type)
+            best, scores = map(np.ndarray.tolist, vectors.rank(matrix, query, metric, k))
+            if len(found) > 2 * k:  # so that the hits do not keep the others' vectors in memory
+                matrix, found, best = matrix[best], [found[i] for i in best], range(k)
+            ranked += [(s, found[i], matrix[i], None) for i, s in zip(best, scores, strict=True)]
             if start:
-                ranked = sorted(ranked, key=lambda found: -found.score)[:k]
+                ranked = sorted(ranked, key=lambda found: -found[0])[:k]
         return ranked
 
     def _by_words(self, question: str, known: Statistics | None) -> Ranker:

@@ -31,6 +31,11 @@ class SlotMap(NamedTuple):
             return later
         return np.where(slots < len(self.listed), self.listed.take(slots, mode="clip"), later)
 
+    def few_rows(self, slots: list[int]) -> list[int]:
+        """`rows` without NumPy, each of whose calls costs a search as much as fetching a row."""
+        listed, shift = len(self.listed), self.tail_row - len(self.listed)
+        return [self.listed.item(slot) if slot < listed else slot + shift for slot in slots]
+
     def slots(self, rows: Array) -> Array:
         """The slots of those of `rows` that have one."""
         later, earlier = rows[rows >= self.tail_row], rows[rows < self.tail_row]

@@ -1,7 +1,7 @@
 """A version: a collection's index exactly as of one commit."""
 
 import threading
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial, reduce
 from typing import Any
@@ -28,9 +28,10 @@ from hei_store.runtime.threads import page_size
 from hei_store.storage import catalog, rows
 from hei_store.storage.cache import Cache
 from hei_store.storage.catalog import Header
-from hei_store.storage.database import Database
+from hei_store.storage.database import Database, Transaction
 from hei_store.storage.rows import Heading
 
+type Reader[T] = Callable[[Transaction, list[int]], list[T]]  # of the rows with these numbers
 PAGE = 4096  # rows read at a time
 
 
@@ -120,7 +121,10 @@ class Version:
 
     def fetch(self, slots: Array) -> list[Row]:
         """The rows of ascending, live slots."""
-        found = self.database.read(rows.by_number, self.slot_map.rows(slots).tolist())
+        return self.read(rows.by_number, slots.tolist())
+
+    def read[T](self, reader: Reader[T], slots: list[int]) -> list[T]:
+        found = self.database.read(reader, self.slot_map.few_rows(slots))
         if len(found) != len(slots):
             raise DamagedIndexError("The index lists a row that the records lack.")
         return found

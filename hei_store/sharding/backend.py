@@ -184,6 +184,10 @@ class ShardedBackend:
         parts = self._gather(ShardFile.rankings, replace(request, rerank=None), known, size=size)
         return pipeline.finish(request, Rankings.merged([*map(unpacked, parts)], request))
 
+    def search_ids(self, request: Request) -> list[tuple[str, float]]:
+        found = chain(*self._gather(ShardFile.search_ids, request))
+        return sorted(found, key=lambda pair: -pair[1])[: request.k]
+
     def explain(self, request: Request) -> Explanation:
         """The shards' plans, and their rows at each stage added up."""
         plans, *stages = zip(*map(astuple, self._gather(ShardFile.explain, request)), strict=True)

@@ -17,12 +17,18 @@ from hei_store.storage.database import Database, Transaction
 type Heading = Literal["id", "source", "owner", "metadata", "text", "vector"]
 _SELECT = f"SELECT row, {', '.join(Row._fields[1:])} FROM records"
 _BY_NUMBER = f"{_SELECT} WHERE row IN ({{}}) ORDER BY row"
+_VECTORS = "SELECT id, vector FROM records WHERE row IN ({}) ORDER BY row"
 _as_row = partial(tuple.__new__, Row)  # twice as fast as `Row._make`
 
 
 def by_number(tx: Transaction, numbers: Sequence[int]) -> list[Row]:
     """The rows that still exist, of those with these ascending numbers."""
     return list(map(_as_row, tx.for_each_of(_BY_NUMBER, (), numbers)))
+
+
+def ids_and_vectors(tx: Transaction, numbers: Sequence[int]) -> list[tuple[str, bytes]]:
+    """`by_number` without the columns that take long to decode."""
+    return tx.for_each_of(_VECTORS, (), numbers)
 
 
 def by_id(tx: Transaction, header: Header, ids: Sequence[str]) -> dict[str, Row]:

@@ -140,3 +140,10 @@ def test_search_many_gives_the_hits_of_single_searches(library, recall):
     assert library.docs.search_many(queries, 5, recall=recall) == [
         search(query, 5, recall=recall) for query in queries
     ]
+
+
+@pytest.mark.parametrize("spec", [None, {"tenant": 3}, {"tenant": -1}])
+def test_search_ids_gives_the_ids_and_scores_of_the_hits(library, spec):
+    for query in library.queries[:10]:
+        hits = library.docs.search(query, 7, spec)
+        assert library.docs.search_ids(query, 7, spec) == [(hit.id, hit.score) for hit in hits]

@@ -134,6 +134,7 @@ def test_exact_searches_equal_a_single_files(twins):
             hits = sharded.search(query, recall=1.0, **options)
             assert hits and hits == single.search(query, recall=1.0, **options), options
     assert hits[0].vector.flags.writeable
+    assert sharded.search_ids(query, recall=1.0) == single.search_ids(query, recall=1.0)
     assert sharded.search_many(QUERIES, 3, recall=1.0) == single.search_many(QUERIES, 3, recall=1.0)
     assert sharded.explain(QUERIES[0], filter={"year": 2001}).matching == 24
 

@@ -8,7 +8,6 @@ them are looked up at once in a table of the 16 sums that they can stand for.
 from collections.abc import Callable
 
 from numba import types
-from numba.core import cgutils
 
 from hei_store.core.arrays import LINE, Array, aligned, round_up
 from hei_store.core.machine.emitter import (
