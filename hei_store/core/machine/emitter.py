@@ -1,6 +1,8 @@
 """Writing Numba intrinsics in LLVM IR."""
 
+import re
 from collections.abc import Callable, Sequence
+from itertools import batched
 from typing import Any
 
 from llvmlite import ir
@@ -11,6 +13,7 @@ from numba.extending import intrinsic
 Value = Any
 I1, I8, I16, I32, I64 = map(ir.IntType, (1, 8, 16, 32, 64))
 F32, Vector = ir.FloatType(), ir.VectorType
+_WITH_DOT_PRODUCTS = re.compile(r"apple-m|neoverse-|ampere1|cortex-(x|a55|a7[5-8]|a7\d\d)")
 
 
 class Emitter:
@@ -19,7 +22,10 @@ class Emitter:
     def __init__(self, context: Any, builder: Any, signature: Any, values: Sequence[Value]) -> None:
         self.ir = builder
         self.target = context.target_data
-        self.features = context.codegen().magic_tuple()[2].split(",")
+        triple, cpu, features = context.codegen().magic_tuple()
+        self.features = features.split(",")
+        if triple.startswith(("aarch64", "arm64")):  # LLVM leaves out what the name implies
+            self.features += ["+neon", "+dotprod"] if _WITH_DOT_PRODUCTS.match(cpu) else ["+neon"]
         self.arguments = [
             context.make_array(kind)(context, builder, value)
             if isinstance(kind, types.Array)
@@ -62,6 +68,21 @@ class Emitter:
     def pick(self, vector: Value, lanes: Sequence[int], other: Value = None) -> Value:
         mask = Vector(I32, len(lanes))(list(lanes))
         return self.ir.shuffle_vector(vector, vector if other is None else other, mask)
+
+    def in_parts(self, count: int, work: Callable[..., Value], *vectors: Value) -> Value:
+        """Apply an instruction to vectors that are 2 or 4 times as long as it takes."""
+
+        def part(vector: Value, n: int) -> Value:
+            size = vector.type.count // count
+            return self.pick(vector, range(n * size, (n + 1) * size))
+
+        return self.joined([work(*(part(v, n) for v in vectors)) for n in range(count)])
+
+    def joined(self, parts: list[Value]) -> Value:
+        while len(parts) > 1:
+            pairs = batched(parts, 2, strict=True)
+            parts = [self.pick(a, range(2 * a.type.count), b) for a, b in pairs]
+        return parts[0]
 
     def spread(self, value: Value, lanes: int) -> Value:
         return self.pick(

@@ -1,11 +1,11 @@
 """Vector instructions and prefetch, as Numba intrinsics.
 
-The IR is portable, except that `_multiply_bytes` picks an x86 instruction when the target has
+The IR is portable, except that `_multiply_bytes` picks an instruction when the target has
 one. Every result is an exact integer or a fixed order of float operations, so all CPUs agree.
 Rows are C-contiguous and a whole number of cache lines long. Nothing here checks bounds.
 """
 
-from functools import reduce
+from functools import partial, reduce
 from itertools import product
 
 from numba import types
@@ -29,6 +29,11 @@ from hei_store.core.machine.jit import step
 TILE_ATOMS = 16  # atoms whose coordinates are interleaved in one cache line
 MOST_ALIKE = 64  # the most likeness that `damp` counts, out of 127
 TILE_ROWS = 4  # rows that `activate_rows` takes at once
+_DOT_PRODUCTS = (  # a processor's feature, the instructions that a line takes, and their name
+    ("+avx512vnni", 1, "llvm.x86.avx512.vpdpbusd.512"),
+    ("+avxvnni", 2, "llvm.x86.avx512.vpdpbusd.256"),
+    ("+dotprod", 4, "llvm.aarch64.neon.sdot.v4i32.v16i8"),
+)
 
 
 @instruction(types.void)
@@ -153,17 +158,16 @@ def _multiply_bytes(e: Emitter, total: Value, *factors: tuple[Value, Value]) -> 
 
     With 4 bits, the products of several pairs of `factors` can be summed in 16 before widening.
     """
-    if "+avx512vnni" in e.features:
-        for pair in factors:
-            total = e.call("llvm.x86.avx512.vpdpbusd.512", total.type, total, *pair)
-        return total
+    for feature, count, name in _DOT_PRODUCTS:
+        if feature in e.features:
+            add = partial(e.call, name, Vector(I32, 16 // count))
+            return reduce(lambda sums, pair: e.in_parts(count, add, sums, *pair), factors, total)
     if "+avx2" in e.features:
-        words, halves = Vector(I16, 16), []
-        for lanes in (range(32), range(32, 64)):
-            parts = ((e.pick(a, lanes), e.pick(b, lanes)) for a, b in factors)
-            sums = reduce(e.ir.add, [e.call("llvm.x86.avx2.pmadd.ub.sw", words, *p) for p in parts])
-            halves.append(e.call("llvm.x86.avx2.pmadd.wd", Vector(I32, 8), sums, words([1] * 16)))
-        return e.ir.add(total, e.pick(halves[0], range(16), halves[1]))
+        half = Vector(I16, 16)
+        multiply = partial(e.call, "llvm.x86.avx2.pmadd.ub.sw", half)
+        sums = reduce(e.ir.add, [e.in_parts(2, multiply, *pair) for pair in factors])
+        widen = partial(e.call, "llvm.x86.avx2.pmadd.wd", Vector(I32, 8), half([1] * 16))
+        return e.ir.add(total, e.in_parts(2, widen, sums))
     words = Vector(I16, LINE)
     products = [e.ir.mul(e.ir.zext(a, words), e.ir.sext(b, words)) for a, b in factors]
     pairs = e.add_neighbours(reduce(e.ir.add, products))

@@ -1,11 +1,12 @@
 """Scoring sketches: the sum of a query's 4-bit levels wherever a sketch has a bit set.
 
-There are two ways, which give the same sums. Counting bits suits processors that have a vector
-instruction for it. AVX2 has none, so there 32 sketches are transposed, and each four bits of all of
-them are looked up at once in a table of the 16 sums that they can stand for.
+There are two ways, which give the same sums. Counting bits suits AVX-512, which counts whole words.
+With AVX2 and on ARM, 32 sketches are transposed, and each four bits of all of them are looked up at
+once in a table of the 16 sums that they can stand for.
 """
 
 from collections.abc import Callable
+from functools import partial
 
 from numba import types
 
@@ -29,7 +30,13 @@ _LANE = 16  # bytes in a table, and in the part of a sketch that is transposed a
 
 
 def _looks_up(e: Emitter) -> bool:
-    return "+avx2" in e.features and "+avx512vpopcntdq" not in e.features
+    return "+avx512vpopcntdq" not in e.features and not {"+avx2", "+neon"}.isdisjoint(e.features)
+
+
+def _entries(e: Emitter, table: Value, places: Value) -> Value:
+    if "+avx2" in e.features:
+        return e.call("llvm.x86.avx2.pshuf.b", places.type, e.joined([table] * 2), places)
+    return e.in_parts(2, partial(e.call, "llvm.aarch64.neon.tbl1.v16i8", table.type, table), places)
 
 
 def digest_for(width: int) -> Array:
@@ -152,8 +159,7 @@ def _looked_up(e: Emitter, row: Callable[[int], Value], lines: Value, digest: Va
             for table in range(2 * first, 2 * first + 4):
                 nibbles = e.ir.lshr(columns[table // 2], both([table % 2 * 4] * 32))
                 entries = e.load(e.skip(e.at(digest, part), table, _LANE), lane)
-                found = e.pick(entries, [*range(_LANE)] * 2), e.ir.and_(nibbles, both([15] * 32))
-                total = e.ir.add(total, e.call("llvm.x86.avx2.pshuf.b", both, *found))
+                total = e.ir.add(total, _entries(e, entries, e.ir.and_(nibbles, both([15] * 32))))
             mixed = e.ir.add(mixed, total := e.ir.bitcast(total, words))
             odd = e.ir.add(odd, e.ir.lshr(total, words([8] * 16)))
         even = e.ir.sub(mixed, e.ir.shl(odd, words([8] * 16)))
