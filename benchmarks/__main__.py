@@ -21,6 +21,7 @@ def main() -> None:
     parser.add_argument("--plots", type=Path, help="write plots to this folder")
     parser.add_argument("--documents", type=Path, help="a folder of real documents, to index")
     parser.add_argument("--sizes", type=int, nargs="+", default=SIZES, help="rows, for scale")
+    parser.add_argument("--site", type=Path, help="the HTML of python-scrapy-doc, for documents")
     options = parser.parse_args()
     for unknown in set(options.suites) - set(SUITES):
         parser.error(f"there is no suite {unknown!r}")
@@ -36,6 +37,7 @@ def main() -> None:
                 options.plots,
                 options.documents,
                 options.sizes,
+                options.site,
             )
             for table in import_module(f"benchmarks.suites.{suite}").run(bench):
                 print(table, end="\n\n", flush=True)

@@ -32,6 +32,7 @@ class Bench:
     plots: Path | None
     documents: Path | None = None  # a real folder to index
     sizes: Sequence[int] = SIZES  # the rows that the `scale` suite compares
+    site: Path | None = None  # the manual that the `documents` suite asks about
 
     def rows(self, count: int) -> int:
         return max(1, int(count * self.scale))
