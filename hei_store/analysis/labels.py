@@ -9,6 +9,7 @@ import re
 import zlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +18,8 @@ from hei_store.model.errors import InputError, NotFoundError
 
 _QRELS_COLUMNS = "query-id", "corpus-id", "score"
 _PAIR_COLUMNS = ("question1", "question2", "is_duplicate"), ("sentence1", "sentence2", "score")
+_SEPARATORS = {"\t": "tabs", ";": "semicolons", ",": "commas"}
+_ABOVE_HEADER = 20  # lines in which to look for the header
 _ESCAPED = re.compile(r'"[^"]*(""[^"]*)+"')
 
 
@@ -50,7 +53,7 @@ def read_beir(folder: str | os.PathLike[str], split: str | None = None) -> Label
         _texts(find_file(folder, f"{name}.jsonl")) for name in ("corpus", "queries")
     )
     grades: dict[str, dict[str, int]] = {}
-    for line, cells in _table(qrels, _QRELS_COLUMNS, csv.excel_tab):
+    for line, cells in _table(qrels, _QRELS_COLUMNS, _separator(qrels)):
         query, document, cell = (cells[name].strip() for name in _QRELS_COLUMNS)
         grade = _number(qrels, line, cell)
         if not grade.is_integer():
@@ -79,7 +82,7 @@ def read_pairs(
     limit: int | None = None,
     verbatim: bool = False,
 ) -> Labels:
-    """Read a table of two texts and a label: `.csv`, or else tab-separated.
+    """Read a table of two texts and a label, separated by commas, semicolons or tabs.
 
     `columns` names those three in the header; by default they have QQP's or STS-B's names, or are
     the last three. Every distinct text is a document. Each pair labelled 1, or at least
@@ -95,12 +98,15 @@ def read_pairs(
         raise InputError(f"columns must name two texts and a label, not {columns!r}.")
     ids: dict[str, str] = {}
     pairs = []
-    dialect = _dialect(path, verbatim)
-    for line, cells in _table(path, [*names, *["split"] * (split is not None)], dialect):
+    separator = _separator(path)
+    quoted = separator != "\t" or (not verbatim and _is_quoted(path))
+    for line, cells in _table(path, [*names, *["split"] * (split is not None)], separator, quoted):
         names = names or _pair_columns(path, cells)
         first, second, cell = (cells[name] for name in names)
-        if dialect is _Unquoted and not verbatim:
+        if not quoted and not verbatim:
             first, second = _unescaped(first), _unescaped(second)
+        if separator == ";":  # which spreadsheets choose where the comma is the decimal sign
+            cell = cell.replace(",", ".")
         label = _number(path, line, cell, f" If {names[2]!r} is not the label, name the columns.")
         if threshold is None and label not in (0, 1):
             raise InputError(
@@ -135,17 +141,32 @@ def find_file(folder: Path, *names: str) -> Path:
     raise NotFoundError(f"{folder} has no {' or '.join(names)}, gzipped or not.")
 
 
-class _Unquoted(csv.excel_tab):
-    """GLUE's tables, in which a quotation mark is text even at the start of a cell."""
+def _header(path: Path) -> str:
+    """The first line that has three cells, or else nothing. Titles may come before it."""
+    lines = islice(_lines(path), _ABOVE_HEADER)
+    return next((line for line in lines if max(_widths(line).values()) >= 3), "")
 
-    quoting = csv.QUOTE_NONE
+
+def _widths(line: str) -> dict[str, int]:
+    """For each separator, how many filled cells it divides the line into."""
+    bare = re.sub(r'"[^"]+"', "text", line)
+    return {mark: sum(bool(c.strip('"\r\n ')) for c in bare.split(mark)) for mark in _SEPARATORS}
 
 
-def _dialect(path: Path, verbatim: bool) -> type[csv.Dialect]:
-    if ".csv" in map(str.lower, path.suffixes):
-        return csv.excel
-    quotes_all = re.match(r'"[^"]*"\t', next(_lines(path), ""))
-    return csv.excel_tab if quotes_all and not verbatim else _Unquoted
+def _separator(path: Path) -> str:
+    """The one that gives the header the most cells. A file's name says little about it."""
+    widths = _widths(_header(path))
+    usual = "," if _is_csv(path) else "\t"
+    return max([usual, *widths], key=widths.__getitem__)
+
+
+def _is_csv(path: Path) -> bool:
+    return ".csv" in map(str.lower, path.suffixes)
+
+
+def _is_quoted(path: Path) -> bool:
+    """Not so for GLUE's tables, in which a quotation mark is text even at the start of a cell."""
+    return _is_csv(path) or bool(re.match(r'"[^"]*"\t', _header(path)))
 
 
 def _unescaped(cell: str) -> str:
@@ -167,11 +188,18 @@ def _lines(path: Path) -> Iterator[str]:
 
 
 def _table(
-    path: Path, needed: Sequence[str], dialect: type[csv.Dialect]
+    path: Path, needed: Sequence[str], mark: str, quoted: bool = True
 ) -> Iterator[tuple[int, dict[str, str]]]:
     """Each line's number, and its cells by the header's names in lower case."""
-    separator = "commas" if dialect.delimiter == "," else "tabs"
-    reader = csv.reader(_lines(path), dialect, strict=True, skipinitialspace=separator == "commas")
+    separator, first = _SEPARATORS[mark], _header(path)
+    above = next((n for n, line in enumerate(_lines(path)) if line == first), 0) if first else 0
+    reader = csv.reader(
+        chain("\n" * above, islice(_lines(path), above, None)),  # titles count as empty lines
+        delimiter=mark,
+        quoting=csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE,
+        strict=True,
+        skipinitialspace=mark != "\t",
+    )
     filled = (cells for cells in reader if "".join(cells).strip())
     try:
         header = [name.strip().lower() for name in next(filled, [])]

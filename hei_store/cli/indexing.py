@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 
 def index(
-    folder: Annotated[Path, Argument(help="Markdown, text, reStructuredText, HTML and PDF files.")],
+    folder: Annotated[Path, Argument(help="Documents, tables, notebooks and source code.")],
     store: options.Store = options.STORE,
     name: Annotated[str, Option("--collection", "-c", help="The collection.")] = "default",
     exclude: Annotated[
@@ -29,8 +29,12 @@ def index(
     encoding: Annotated[
         str | None, Option(help="For text that is not Unicode, such as windows-1252.")
     ] = None,
+    ignore: Annotated[
+        bool | None,
+        Option(help="Leave out what .gitignore lists, and junk and secrets. On by default."),
+    ] = None,
     reset: Annotated[
-        bool, Option("--reset", help="Drop the three options above, which a folder remembers.")
+        bool, Option("--reset", help="Drop the four options above, which a folder remembers.")
     ] = False,
     dry_run: options.DryRun = False,
     model: options.Model = None,
@@ -42,7 +46,7 @@ def index(
     """Make the store match a folder. Run it again after any change: only new text is embedded."""
     from hei_store.collection import Collection
     from hei_store.ingest.folder import existing_folder, sync_folder
-    from hei_store.ingest.readers import check_encoding
+    from hei_store.ingest.readers.decoding import check_encoding
     from hei_store.ingest.splitting import Splitter
 
     existing_folder(folder)
@@ -68,6 +72,7 @@ def index(
             exclude=exclude or (),
             chunk_tokens=chunk_tokens,
             encoding=encoding,
+            ignore=ignore,
             reset=reset,
             dry_run=dry_run,
             on_progress=on_progress,
@@ -93,6 +98,8 @@ def forget(
 def _show(report: SyncReport, dry_run: bool, as_json: bool) -> None:
     for source, reason in report.failed.items():
         output.warn("Cannot read", f"{output.short(source)}: {reason}")
+    for source, warning in report.warnings.items():
+        output.warn("Warning", f"{output.short(source)}: {warning}")
     if as_json:
         output.show_json(asdict(report) | {"dry_run": dry_run})
     else:
@@ -104,6 +111,10 @@ def _show(report: SyncReport, dry_run: bool, as_json: bool) -> None:
         output.say(f"{report}{' This was a dry run.' if dry_run else ''}")
         if report.excluding:
             output.say(f"Excluded: {', '.join(report.excluding)}")
+        if report.ignored:
+            some = ", ".join(map(output.short, report.ignored[:3]))
+            more = f" and {len(report.ignored) - 3:,} more" * (len(report.ignored) > 3)
+            output.say(output.plain(f"Ignored: {some}{more}. --no-ignore takes them."))
         if report.skipped:
             kinds = Counter(Path(source).suffix.lower() or "other" for source in report.skipped)
             common = ", ".join(f"{count:,} {kind}" for kind, count in kinds.most_common(5))

@@ -6,10 +6,13 @@ change and written after, so an interruption can cost a reload but never hide a 
 """
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from hashlib import blake2b
+from itertools import takewhile
+from threading import Event
 from typing import NamedTuple
 
 from hei_store.collection import Collection
@@ -33,7 +36,7 @@ class UnreadableError(InputError):
 class Source(NamedTuple):
     name: str
     digest: str  # differs whenever `load` would give other chunks
-    load: Callable[[], list[Record]]  # chunks in order; one with an empty id is given a stable one
+    load: Callable[[], Iterable[Record]]  # chunks in order; an empty id becomes a stable one
 
 
 @dataclass
@@ -49,6 +52,8 @@ class SyncReport:
     excluding: list[str] = field(default_factory=list)  # a folder's patterns, given or remembered
     embedded: int = 0  # chunks that went to the model
     reused: int = 0  # chunks written with a vector that was already known
+    ignored: list[str] = field(default_factory=list)  # by a .gitignore, or as junk or secrets
+    warnings: dict[str, str] = field(default_factory=dict)  # files read with no text, or only part
 
     def __str__(self) -> str:
         kinds = "added", "updated", "unchanged", "removed", "failed"
@@ -113,19 +118,41 @@ class Sync:
         tell(0, len(changed))
         if self._check_model or self._collection.fingerprint() is not None:
             self._collection.use_model(embedder)
+        ended = Event()
+        batches = self._batches(changed, ended)
+        # Another thread loads the next batch while this one embeds and writes.
+        with ThreadPoolExecutor(1, "hei-load") as loader:
+            try:
+                ahead = loader.submit(next, batches)
+                done = 0
+                while done < len(changed):
+                    done, batch = ahead.result()
+                    if done < len(changed):
+                        ahead = loader.submit(next, batches)
+                    if batch:
+                        self._write(batch, embedder)
+                    tell(done, len(changed))
+            finally:
+                ended.set()
+
+    def _batches(
+        self, changed: list[Source], ended: Event
+    ) -> Iterator[tuple[int, dict[Source, list[Record]]]]:
+        """The chunks of a few sources at a time, each with how many sources are then done."""
         batch: dict[Source, list[Record]] = {}
         size = 0
         for done, source in enumerate(changed, 1):
+            if ended.is_set():
+                return
             try:
-                batch[source] = self._owned(source.name, source.load())
+                chunks = takewhile(lambda _: not ended.is_set(), source.load())
+                batch[source] = self._owned(source.name, chunks)
                 size += len(batch[source])
             except UnreadableError as error:
                 self.report.failed[source.name] = str(error)
             if size >= BATCH or done == len(changed):
-                if batch:
-                    self._write(batch, embedder)
+                yield done, batch
                 batch, size = {}, 0
-                tell(done, len(changed))
 
     def _owned(self, source: str, chunks: Iterable[Record]) -> list[Record]:
         """The chunks as they are to be stored: with an id, a source, a position and an owner."""

@@ -94,7 +94,7 @@ def test_a_text_paired_with_itself_or_with_nothing_is_no_query(tmp_path):
     [
         ("", "must begin with a header"),
         (PAIRS.split("\n", 1)[1], "must begin with a header"),
-        (PAIRS.replace("\t", ";"), "separated by tabs"),
+        (PAIRS.replace("\t", " "), "must begin with a header"),
         (PAIRS + "a\tb\n", "line 5: expected 3 cells"),
         (PAIRS + "a\tb\t1\t1\n", "line 5: expected 3 cells"),
         (PAIRS + "a\tb\t4,5\n", "line 5: the label '4,5' is not a number"),
@@ -150,3 +150,20 @@ def test_a_malformed_beir_folder_is_refused_with_the_cause(tmp_path, name, text,
 def test_scifact_has_its_published_size(shared_data):
     labels = read_beir(shared_data / "scifact")
     assert (len(labels.documents), len(labels.queries), labels.own) == (5183, 300, {})
+
+
+@pytest.mark.parametrize("name", ["pairs.csv", "pairs.tsv", "pairs.txt"])
+@pytest.mark.parametrize(
+    "text",
+    [
+        'one,two,score\n"Hi, you",a;b,4.5\nx,y,1\n',
+        'one;two;score\r\nHi, you;"a;b";4,5\r\nx;y;1\r\n',
+        'sep=;\n"one";"two";"score"\nHi, you;"a;b";4,5\nx;y;1\n',
+        "Our pairs\t\t\n\none\ttwo\tscore\nHi, you\ta;b\t4.5\nx\ty\t1\n",
+    ],
+)
+def test_a_table_reads_the_same_with_any_separator_and_under_a_title(tmp_path, name, text):
+    (tmp_path / name).write_text(text, newline="")
+    labels = read_pairs(tmp_path / name, threshold=4.4)
+    assert list(labels.documents.values()) == ["Hi, you", "a;b", "x", "y"]
+    assert list(labels.queries.values()) == ["Hi, you"]

@@ -7,7 +7,9 @@ import pytest
 
 from hei_store import Collection, InputError, NotFoundError
 from hei_store.ingest import forget_folder, sync_folder, synced_folders
+from hei_store.ingest.readers.document import MAX_BYTES
 from hei_store.local_model import LocalModel
+from tests.ingest.documents import pdf
 from tests.ingest.parts import prose, quick, write_pdf
 
 TEXT = "# Café\n\nThe tide is high — “très” haut.\nSecond line."
@@ -113,7 +115,8 @@ def test_html_gives_its_visible_text_in_its_declared_encoding(docs, folder, mode
     )
     (folder / "page.HTML").write_bytes(page.encode("cp1252"))
     sync_folder(docs, folder, model)
-    assert held(docs) == {"page.HTML": ["Tides\n\n# Café\n\nFish & my_chips\n\nTwo"]}
+    assert held(docs) == {"page.HTML": ["# Café\n\nFish & my_chips\n\nTwo"]}
+    assert next(docs.records()).metadata["title"] == "Tides"
 
 
 def test_chunks_know_their_page_or_line(docs, folder, model):
@@ -281,3 +284,82 @@ def test_html_is_not_garbled(docs, folder, model, page, codec, text):
     (folder / "a.html").write_bytes(page.encode(codec))
     sync_folder(docs, folder, model, encoding="windows-1252")
     assert held(docs) == {"a.html": [text]}
+
+
+def test_chunks_have_their_headings_and_their_files_front_matter(docs, folder, model):
+    note = "---\nsource: the web\ntag: sea\n---\n<!--\nno\n-->\n# Sea\nWet.\n## Tide\nHigh."
+    (folder / "a.md").write_text(note)
+    pages = ["Guide 1", "Tides", "High."], ["Low.", "x" * 90, "2 Winds", "Calm."]
+    (folder / "b.pdf").write_bytes(pdf(*pages, marks=[("Tides", 0), ("Winds", 1)]))
+    sync_folder(docs, folder, model)
+    *_, last = docs.records({"tag": "sea"})
+    assert last.text == "# Sea\n\n## Tide\nHigh."
+    assert last.metadata == {
+        "front_source": "the web",
+        "tag": "sea",
+        "source": str(folder / "a.md"),
+        "path": "a.md",
+        "line": 10,
+        "headings": ["Sea", "Tide"],
+        "lead": 7,
+    }
+    places = [
+        (r.metadata["page"], *r.metadata["headings"]) for r in docs.records({"path": "b.pdf"})
+    ]
+    assert places == [(1, "Tides"), (2, "Tides"), (2, "Winds")]
+
+
+def test_a_vector_is_reused_only_under_the_same_headings_whose_words_find_it(docs, folder, minilm):
+    model, counting = quick(minilm)
+    for name in "Swallows", "Storks":
+        (folder / f"{name}.md").write_text(f"# {name}\n\n{prose(60, joiner='\n\n')}")
+        assert sync_folder(docs, folder, model).reused == 0
+    assert all((r.vector == counting.vector(r.text)).all() for r in docs.records())
+    assert len(docs.search(text="storks", k=99)) == docs.count({"path": "Storks.md"}) > 3
+
+
+def test_a_file_that_is_too_large_or_gives_no_text_is_named_and_the_rest_go_on(docs, folder, model):
+    for name in "big.txt", "app.html", "fine.md":
+        (folder / name).write_text("once fine")
+    sync_folder(docs, folder, model)
+    os.truncate(folder / "big.txt", MAX_BYTES + 1)
+    (folder / "app.html").write_text("<script src=app.js></script>")
+    (folder / "__init__.py").touch()
+    report = sync_folder(docs, folder, model)
+    assert "the limit is 100,000,000" in report.failed[str(folder / "big.txt")]
+    assert list(report.warnings) == [str(folder / "app.html")]
+    assert held(docs) == {"big.txt": ["once fine"], "fine.md": ["once fine"]}
+
+
+def write(folder, files):
+    for name, text in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_text(text)
+
+
+def test_each_gitignore_of_the_repository_is_respected_unless_asked(docs, folder, model):
+    kept = ["deep/keep.txt", "deep/top.md", "out.md/a.md"]
+    left = ["a.txt", "top.md", "deep/b.txt", "deep/own.md", "out/keep.txt", "private.md"]
+    write(folder, dict.fromkeys(kept + left, "text"))
+    write(folder.parent, {".git/HEAD": "", ".gitignore": "/notes/private.md"})
+    write(folder, {".gitignore": "\ufeff*.txt\r\n/top.md\r\nout/\r\n!\r\nbad\\"})
+    write(folder, {"deep/.gitignore": "!keep.txt\nown.md", "out/.gitignore": "!keep.txt"})
+    assert len(sync_folder(docs, folder, model).ignored) == len(left)
+    assert sorted(held(docs)) == kept
+    sync_folder(docs, folder, model, ignore=False)
+    assert not sync_folder(docs, folder, model).removed
+    assert sorted(held(docs)) == sorted(kept + left)
+    write(folder.parent, {".gitignore": "*"})  # a folder that is named is wanted
+    sync_folder(docs, folder, model, reset=True)
+    assert sorted(held(docs)) == [*kept, "private.md"]
+
+
+def test_secrets_and_junk_are_left_out(docs, folder, model):
+    kept = ["build/guide.md", "password_reset.py", "secrets.md"]
+    left = """.env id_rsa tls.key uv.lock package-lock.json config.yaml secrets.py a.min.js
+        Passwords.csv ann_accessKeys.csv ~$draft.docx node_modules/a/README.md dist/a.js
+        env/pyvenv.cfg env/a.py page_files/a.js"""
+    write(folder, dict.fromkeys(kept + left.split(), "text"))
+    (folder / "link.md").symlink_to("secrets.py")
+    assert list(sync_folder(docs, folder, model).failed) == [str(folder / "link.md")]
+    assert sorted(held(docs)) == kept

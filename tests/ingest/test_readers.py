@@ -7,7 +7,7 @@ THREADS = """
 import gc, sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from hei_store.ingest.readers import READERS
+from hei_store.ingest.readers.kinds import READERS
 
 def read(data):
     gc.collect(0)
@@ -22,7 +22,7 @@ alone = list(map(read, files))
 sys.setswitchinterval(1e-5)
 with ThreadPoolExecutor(8) as pool:
     assert list(pool.map(read, files * 60)) == alone * 60
-print(len(alone[0]))
+print(len(alone[0].pages))
 """
 
 

@@ -1,3 +1,4 @@
+import itertools
 import threading
 
 import numpy as np
@@ -8,6 +9,7 @@ from hypothesis import strategies as st
 from hei_store import Collection, InputError, MismatchError, Record
 from hei_store.embedding.embedder import BATCH
 from hei_store.ingest import sync
+from hei_store.ingest.engine import Source, Sync
 from hei_store.model.entries import Entries
 from tests.ingest.parts import Counting, chunks, count_reads, texts_by_source
 
@@ -181,3 +183,22 @@ def test_another_model_is_refused_before_anything_is_removed(docs, model):
     with pytest.raises(MismatchError):
         sync(docs, chunks(b=["y"]), Counting(seed=1).embedder, name="s")
     assert texts_by_source(docs) == {"a": ["x"]}
+
+
+def test_the_next_source_loads_while_one_is_embedded_and_stops_if_that_fails(docs, model):
+    loading = threading.Event()
+
+    def endless():
+        loading.set()
+        return itertools.repeat(Record("", [], "more"))
+
+    def fail():
+        assert loading.wait(60)
+        raise KeyboardInterrupt
+
+    model.before, first = fail, chunks(a=map(str, range(BATCH)))
+    with pytest.raises(KeyboardInterrupt):
+        Sync(docs, "test").run(
+            [Source("a", "", first.copy), Source("b", "", endless)], model.embedder
+        )
+    assert docs.count() == 0

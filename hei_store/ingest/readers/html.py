@@ -1,0 +1,128 @@
+"""HTML. Lexbor parses it as a browser would, and html-to-markdown converts what a reader sees."""
+
+import re
+from typing import TYPE_CHECKING
+
+from hei_store.ingest.engine import UnreadableError
+from hei_store.ingest.readers.decoding import decoded, standard_name
+from hei_store.ingest.readers.document import WORD, Document, shifted
+from hei_store.ingest.readers.outline import converted
+from hei_store.model.errors import needs_extra
+
+if TYPE_CHECKING:
+    from selectolax.lexbor import LexborNode
+
+_UNSEEN = """script, style, template, noscript, title, svg, iframe, video, audio, canvas, datalist,
+    dialog:not([open]), [hidden]:not([hidden=until-found], [role=tabpanel]),
+    [class=hidden], [class=d-none], .sr-only, .visually-hidden, .katex-html, a.headerlink"""
+_INVISIBLE = re.compile(r"(^|;)\s*(display\s*:\s*none|visibility\s*:\s*hidden)", re.IGNORECASE)
+_CONTENT = "main, [role=main], article"
+_FURNITURE = """nav, [role=navigation], [role=search], [role=contentinfo], [role=dialog],
+    .navheader, .navfooter, .navbar, .breadcrumb, .breadcrumbs, .skip-link,
+    :is(div, section):is([id*=cookie-banner], [class*=cookie-banner], [class*=cookie-consent]),
+    :is(footer, .footer, #footer):not(:is(main, [role=main], article, blockquote, table) *)"""
+# These are navigation if they are mostly links.
+_SUSPECTS = """aside, [role=banner], [role=complementary],
+    :is(div, ul, table):is(.sidebar, #sidebar, .menu, #menu, .nav, #nav, .toc, #toc, #header),
+    header:not(:is(main, [role=main], article) *), header:not(:is(main, article) *) > :is(a, ul)"""
+_ASIDE_TITLES = """:is(aside, div:is(.caution, .important, .note, .tip, .warning))
+    > :is(h3, h4, h5, h6)"""
+# Old pages leave thousands of these open, and the converter follows only so many levels.
+_WRAPPERS = "div, center, a, font, span, b, i, u, em, strong, big, small"
+_FIELDS = """input[value]:not([type=hidden i], [type=password i], [type=submit i], [type=reset i],
+    [type=button i], [type=image i], [type=file i], [type=checkbox i], [type=radio i])"""
+# XHTML may close these in their opening tag, after which an HTML parser would swallow the page.
+_SELF_CLOSED = re.compile(r"<(script|title|style|textarea|iframe)\b[^<>]*/>", re.IGNORECASE)
+
+
+def read_html(data: bytes, legacy: str | None) -> Document:
+    with needs_extra("index"):
+        from bs4.dammit import EncodingDetector
+
+    declared = standard_name(EncodingDetector.find_declared_encoding(data, is_html=True))
+    # A declaration that could be read as ASCII is not in UTF-16, whatever it says.
+    if declared is not None and not declared.startswith("utf-"):
+        legacy = declared
+    return html_document(decoded(data, legacy))
+
+
+def html_document(markup: str, *, whole: bool = True) -> Document:
+    """The visible text. A `whole` page also loses the navigation around its content."""
+    with needs_extra("index"):
+        from html_to_markdown import ConversionOptions, PreprocessingOptions, convert
+        from selectolax.lexbor import LexborHTMLParser
+
+    page = LexborHTMLParser(_SELF_CLOSED.sub(r"<\1></\1>", markup), scripting=True)
+    named = page.css_first("title:not(svg *)")
+    title = " ".join(named.text().split()) if named else ""
+    if (body := page.body) is None:
+        raise UnreadableError("It only arranges other pages in frames.")
+    for node in reversed(body.css(f":is({_UNSEEN}):not(body)")):
+        node.decompose()
+    for node in reversed(body.css("[style]:not(body, [role=tabpanel])")):
+        if _INVISIBLE.search(node.attributes["style"] or ""):
+            node.decompose()
+    if whole:
+        _drop_navigation(body)
+    _spell_out(body)
+    options = ConversionOptions(
+        preprocessing=PreprocessingOptions(enabled=False),
+        hidden_content="Reachable",
+        compact_tables=True,
+        extract_metadata=False,
+    )
+    result = convert(body.html or "", options)
+    document = converted(result.content or "", title)
+    document.metadata = {"title": title} if title else {}
+    document.warnings = [warning.message for warning in result.warnings]
+    return document
+
+
+def _size(node: LexborNode) -> int:
+    return sum(map(len, node.text().split()))
+
+
+def _linked(node: LexborNode, links: str = "a[href]") -> float:
+    """The share of a node's text that is in links."""
+    return sum(map(_size, node.css(links))) / (_size(node) or 1)
+
+
+def _drop_navigation(body: LexborNode) -> None:
+    """Inner nodes go first, and none goes that has swallowed the page by being left open."""
+    for node in reversed(body.css(_SUSPECTS)):
+        if _linked(node) > 0.6 and not node.css_first(_CONTENT):
+            node.decompose()
+    total = _size(body)
+    for node in reversed(body.css(f":is({_FURNITURE}):not(body)")):
+        is_page = node.css_first("h1, h2") and _size(node) > total / 2 and _linked(node) < 0.5
+        if not is_page and not node.css_first(_CONTENT):
+            node.decompose()
+    within_site = "a[href]:not([href*='//'])"
+    for node in reversed(body.css(":is(ul, ol):not(li *)")):  # tables of contents, and indexes
+        if len(node.css(within_site)) >= 3 and _linked(node, within_site) > 0.9:
+            node.decompose()
+    for node in reversed(body.css(":is(h1, h2, h3, h4, h5, h6) a[href^='#']")):
+        if not WORD.search(node.text()):  # the sign that links to a heading
+            node.decompose()
+
+
+def _spell_out(body: LexborNode) -> None:
+    """Turn into text what the converter would drop, or would join to its neighbours."""
+    for node in body.css("img"):
+        node.replace_with(f" {node.attributes.get('alt') or ''} ")
+    for node in body.css(_ASIDE_TITLES):  # or the text after a tip would lie under "Tip"
+        node.replace_with(f"{node.text().strip()} ")
+    for node in body.css(_FIELDS):
+        node.replace_with(f" {node.attributes['value'] or ''} ")
+    for node in body.css("input:is([type=checkbox i], [type=radio i])"):
+        node.replace_with("☑ " if "checked" in node.attributes else "☐ ")
+    for node in reversed(body.css("select")):
+        chosen = node.css("option[selected]") or node.css("option")[:1]
+        node.replace_with(f" {', '.join(option.text().strip() for option in chosen)} ")
+    for node in reversed(body.css("sup, sub")):
+        node.replace_with(shifted(node.text(), up=node.tag == "sup"))
+    for node in body.css("div, center"):
+        node.insert_before(body.parser.create_node("p"))
+        node.insert_after(body.parser.create_node("p"))
+    for node in body.css(_WRAPPERS):
+        node.unwrap(delete_empty=True)

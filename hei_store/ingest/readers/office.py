@@ -1,0 +1,71 @@
+"""Word, PowerPoint, Excel, OpenDocument, EPUB and CSV files, which anydoc converts."""
+
+import io
+import re
+import zipfile
+from typing import Literal
+
+from hei_store.ingest.readers.decoding import decoded
+from hei_store.ingest.readers.document import Document, check_bytes, shifted
+from hei_store.ingest.readers.outline import converted
+from hei_store.model.errors import needs_extra
+
+# anydoc keeps hidden text, and puts raised text on the line. These find both in a package's parts.
+_AFFECTED = re.compile(rb"w:vanish|w:vertAlign|baseline=\"-?[1-9]|<su[pb]\b|\shidden=\"")
+_PARTS = re.compile(r"(word|ppt/slides)/[^/]+\.xml|.*\.x?html?")
+_NAMESPACES = {
+    "w": "http://schemas.openxmlformats.org/wordprocessingml/2006/main",
+    "a": "http://schemas.openxmlformats.org/drawingml/2006/main",
+    "h": "http://www.w3.org/1999/xhtml",
+}
+_HIDDEN = """//w:r[w:rPr/w:vanish[not(@w:val='0' or @w:val='false')]]
+    | //h:body//*[@hidden] | //h:nav"""
+_RAISED = """//w:r[w:rPr/w:vertAlign/@w:val='superscript']/w:t
+    | //a:r[a:rPr/@baseline > 0]/a:t | //h:sup"""
+_LOWERED = """//w:r[w:rPr/w:vertAlign/@w:val='subscript']/w:t
+    | //a:r[a:rPr/@baseline < 0]/a:t | //h:sub"""
+
+
+def read_office(data: bytes, legacy: str | None) -> Document:
+    return _convert(_repacked(data) if data.startswith(b"PK") else data)
+
+
+def read_csv(data: bytes, legacy: str | None) -> Document:
+    # Excel takes a first line like this as the name of the separator, and does not show it.
+    text = re.sub(r'\A"?sep=."?\n', "", decoded(data, legacy))
+    return _convert(text.encode(), "csv") if text.strip() else Document("")
+
+
+def _convert(data: bytes, kind: Literal["csv"] | None = None) -> Document:
+    with needs_extra("index"):
+        import anydoc
+
+    return converted(anydoc.to_markdown_bytes(data, kind))
+
+
+def _repacked(data: bytes) -> bytes:
+    """The package with its parts mended. No part is read past the size that it declares."""
+    with zipfile.ZipFile(io.BytesIO(data)) as old:
+        check_bytes(sum(part.file_size for part in old.infolist()), "unpacks to")
+        with zipfile.ZipFile(buffer := io.BytesIO(), "w") as new:
+            for name in dict.fromkeys(old.namelist()):
+                with old.open(name) as part:
+                    content = part.read(old.getinfo(name).file_size)
+                affected = _PARTS.fullmatch(name) and _AFFECTED.search(content)
+                new.writestr(name, _mended(content) if affected else content)
+    return buffer.getvalue()
+
+
+def _mended(part: bytes) -> bytes:
+    with needs_extra("index"):
+        from lxml import etree
+
+    root = etree.fromstring(part, etree.XMLParser(resolve_entities=False, recover=True))
+    for node in root.xpath(_HIDDEN, namespaces=_NAMESPACES):
+        node.clear(keep_tail=True)
+    for path in _RAISED, _LOWERED:
+        for node in root.xpath(path, namespaces=_NAMESPACES):
+            text = "".join(node.itertext())
+            del node[:]
+            node.text = shifted(text, up=path is _RAISED)
+    return bytes(etree.tostring(root.getroottree(), encoding="utf-8"))
