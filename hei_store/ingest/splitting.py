@@ -70,7 +70,8 @@ def _cut(text: str, start: int, stop: int, margin: int) -> int | None:
         return zlib.crc32(text[at : at + _CONTEXT].encode()), abs(2 * at - start - stop)
 
     for pattern in _BREAKS:
-        breaks = [match.end() for match in pattern.finditer(text, start + margin, stop - margin)]
+        ends = (match.end() for match in pattern.finditer(text, start + margin, stop - margin))
+        breaks = [end for end in ends if end < stop - margin]  # or the margin cut the match short
         if breaks:
             return min(breaks, key=rank)
     return None
@@ -87,7 +88,7 @@ def _masked(document: Document) -> str:
         if title is None:
             lines = text[start:stop].replace("\n", "\r")
             if lead.startswith(("```", "~~~")):  # a closing fence stays with the last line
-                lines = re.sub(r"\r[\s>]*[`~]{3,} *\r?$", lambda m: _blot(m[0]), lines)
+                lines = re.sub(r"\r[ \t>]*[`~]{3,} *\r?$", lambda m: _blot(m[0]), lines)
             mask[start:stop] = lines
     for start, body, *_ in document.spans:
         stop = _end(_SPACE, text, body) if body > start else start

@@ -102,7 +102,7 @@ class Walk:
         with needs_extra("index"):
             from pathspec import GitIgnoreSpec
 
-        patterns = []
+        patterns: list[Any] = []
         for line in webencodings.decode(file.read_bytes(), "utf-8")[0].splitlines():
             with suppress(ValueError, re.error):  # git too passes over a malformed line
                 patterns += GitIgnoreSpec.from_lines([line]).patterns

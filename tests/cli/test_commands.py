@@ -91,6 +91,15 @@ def test_an_unreadable_file_is_named_and_gives_exit_code_1(hei):
     assert code == 1 and "3 added" in out and "Cannot read: notes/bad.pdf" in err
 
 
+def test_what_is_ignored_or_gives_no_text_is_named(hei):
+    Path("notes/app.html").write_text("<script></script>")
+    Path("notes/.gitignore").write_text("birds.md")
+    code, out, err = hei("index", "notes")
+    assert code == 0 and "Warning: notes/app.html: It gave no text." in err
+    assert "Ignored: notes/birds.md." in out
+    assert "1 added" in hei("index", "notes", "--no-ignore").out
+
+
 def test_stored_text_is_never_markup_or_terminal_codes(hei):
     text = "tide [bold]x[/nope] :smile: \x1b[2J \x9b \u202e"
     with Collection("store.hei", "[red]\x1b") as docs:
@@ -185,7 +194,8 @@ def test_a_mistake_gets_a_message_and_an_exit_code_and_creates_nothing(
 
 
 def test_a_missing_extra_names_the_install_command(hei, monkeypatch):
-    monkeypatch.setitem(sys.modules, "semantic_text_splitter", None)
+    monkeypatch.setitem(sys.modules, "selectolax.lexbor", None)
+    Path("notes/page.html").write_text("<p>Tides")
     code, _, err = hei("index", "notes")
     assert code == 5 and 'pip install ".[index]"' in err
 

@@ -141,7 +141,7 @@ def test_a_pdf_gives_what_was_typed_onto_it():
         "/Subtype /Widget /FT /Tx /T (empty)",
         "/Subtype /Widget /FT /Tx /T (hidden) /V (no) /F 2",
         "/Subtype /Widget /FT /Tx /T (pin) /V (no) /Ff 8192",
-        "/Subtype /Widget /FT /Btn /T (Paid) /V /Yes /AS /Yes /AP << /N << /Yes null /Off null >> >>",
+        "/Subtype /Widget /FT /Btn /T (Paid) /V /Yes /AS /Yes /AP << /N << /Yes null >> >>",
         "/Subtype /Widget /FT /Btn /T (Sent) /V /Off /AS /Off",
         "/Subtype /FreeText /Contents (Signed at sea)",
     ]
@@ -257,7 +257,7 @@ def test_minified_code_is_left_out():
     ("suffix", "data", "cause"),
     [
         (".docx", b"PK\x03\x04 cut short", "not a zip file"),
-        (".xlsx", b"plain text", "unsupported"),
+        (".xlsx", b"plain text", "not the kind of file"),
         (".ipynb", b"<<<<<<< HEAD", "not a notebook"),
         (".ipynb", b'{"worksheets": []}', "not a notebook"),
         (".csv", b"caf\xe9,b", "--encoding"),

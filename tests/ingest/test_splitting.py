@@ -139,6 +139,8 @@ def test_a_file_of_headings_alone_is_kept(splitter):
     [
         (".md", f"Times:\nPort | Note\n{'-' * 300} | ---\n", "p{} | Calm. Then wind.\n"),
         (".csv", "Times;\n;\nPort;Note\n", "p{};Calm. Then wind.\n"),
+        (".csv", "Where;\nPort;Note\n", "p{};Calm. Then wind.\n"),
+        (".csv", "Where;;When\nPort;Note;Day\n", "p{};Calm. Then wind.;1\n"),
         (".html", "<table><tr><td>Port<td>Note", "<tr><td>p{}<td>Calm. Then wind."),
     ],
 )
@@ -152,7 +154,8 @@ def test_a_long_table_is_cut_between_rows_under_its_header(splitter, suffix, hea
 
 def test_code_is_cut_at_its_definitions(splitter):
     lines = "        go();\n" * 100
-    source = f"class Sea {{\n    // Up.\n    void rise() {{ up(); }}\n\n    void fall() {{\n{lines}    }}\n}}\n"
+    source = "class Sea {\n    // Up.\n    void rise() { up(); }\n\n"
+    source += f"    void fall() {{\n{lines}    }}\n}}\n"
     first, second, *rest = split(splitter, source + "class Sky { int a; }", ".java")
     assert first.body == "class Sea {\n    // Up.\n    void rise() { up(); }"
     assert (first.headings, second.lead) == (["Sea", "rise"], "class Sea {\n")

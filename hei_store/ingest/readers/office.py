@@ -5,6 +5,7 @@ import re
 import zipfile
 from typing import Literal
 
+from hei_store.ingest.engine import UnreadableError
 from hei_store.ingest.readers.decoding import decoded
 from hei_store.ingest.readers.document import Document, check_bytes, shifted
 from hei_store.ingest.readers.outline import converted
@@ -40,7 +41,12 @@ def _convert(data: bytes, kind: Literal["csv"] | None = None) -> Document:
     with needs_extra("index"):
         import anydoc
 
-    return converted(anydoc.to_markdown_bytes(data, kind))
+    try:
+        return converted(anydoc.to_markdown_bytes(data, kind))
+    except anydoc.UnsupportedError as error:
+        raise UnreadableError(
+            "It is empty, or is not the kind of file that its name says. Open it and save it again."
+        ) from error
 
 
 def _repacked(data: bytes) -> bytes:
@@ -58,7 +64,7 @@ def _repacked(data: bytes) -> bytes:
 
 def _mended(part: bytes) -> bytes:
     with needs_extra("index"):
-        from lxml import etree
+        from lxml import etree  # type: ignore[import-untyped]
 
     root = etree.fromstring(part, etree.XMLParser(resolve_entities=False, recover=True))
     for node in root.xpath(_HIDDEN, namespaces=_NAMESPACES):

@@ -20,6 +20,7 @@ from hei_store.model.plain import mended
 # The row under a table's header. The parser's own rule makes three objects for every cell.
 _RULE = re.compile(r"(?=.*\|)[ >]*\|? *:?-+:? *(\| *:?-+:? *)*\|? *")
 _BAR = re.compile(r"(?<!\\)\|")
+_LETTER = re.compile(r"[^\W\d_]")
 # What a converter adds that no reader sees: anchors, addresses and escapes. Code is left alone.
 _MARKUP = re.compile(
     r"""(?P<code> (?<![\\`]) (?P<ticks>`+) .+? (?P=ticks) )
@@ -57,9 +58,9 @@ def outlined(text: str, title: object = None) -> Document:
         elif token.type == "fence":
             spans.append(Span(start, starts[first + 1], end, token.markup + token.info.strip()))
         elif token.type == "paragraph_open" and (rule := rule_among(lines, first, stop)):
-            header = " ".join(lines[rule - 1].split())
-            lead = f"{header}\n{short_rule(lines[rule]).strip()}"
-            spans.append(Span(starts[rule - 1], starts[rule + 1], end, lead))
+            body = rule + 1 + (rule + 2 < stop and _is_grouping(lines[rule - 1], lines[rule + 1]))
+            lead = "\n".join(" ".join(line.split()) for line in lines[rule - 1 : body])
+            spans.append(Span(starts[rule - 1], starts[body], end, lead))
     top = " ".join(mended(title).split()) if isinstance(title, str) else ""
     if top and all(head.level > 1 and head.title != top for head in headings):
         headings.insert(0, Heading(0, 0, 0, top))
@@ -104,15 +105,23 @@ def _unmarked(heading: str) -> str:
     return " ".join("".join(parts).split())
 
 
+def _filled(row: str) -> list[str]:
+    return [cell.strip() for cell in _BAR.split(row) if cell.strip()]
+
+
+def _is_grouping(header: str, below: str) -> bool:
+    """Whether a header only groups the columns, and leaves the row below to name them."""
+    names = _filled(below)
+    has_gap = re.search(r"[^|\s] *\| *\|", header)
+    return bool(has_gap) and len(names) > len(_filled(header)) and all(map(_LETTER.search, names))
+
+
 def _tidy_table(rows: list[str]) -> str:
     """Drop a table's empty rows, and lift its titles out, so that its real header comes first."""
     if not (rows := [row for row in rows if row.strip("| ")]):
         return ""
 
-    def filled(row: str) -> list[str]:
-        return [cell.strip() for cell in _BAR.split(row) if cell.strip()]
-
-    widths = [len(filled(row)) for row in rows[:10]]
+    widths = [len(_filled(row)) for row in rows[:10]]
     # A row with an empty corner and one name is a header, and not a title.
     headers = (
         at
@@ -121,5 +130,5 @@ def _tidy_table(rows: list[str]) -> str:
     )
     at = next(headers, 0)
     indent, *cells = _BAR.split(rows[at])
-    titles = [" ".join(filled(row)) + "\n" for row in rows[:at]]
+    titles = [" ".join(_filled(row)) + "\n" for row in rows[:at]]
     return "\n".join([*titles, rows[at], f"{indent}{'|-' * (len(cells) - 1)}|", *rows[at + 1 :]])
