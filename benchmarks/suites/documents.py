@@ -25,7 +25,8 @@ def words(text: str) -> str:
 
 
 def answers(hit: Hit, label: dict[str, str]) -> bool:
-    return hit.metadata["path"] == label["page"] and words(label["phrase"]) in words(hit.text)
+    own = hit.text[hit.metadata.get("lead", 0) :]  # a repeated heading is no answer
+    return hit.metadata["path"] == label["page"] and words(label["phrase"]) in words(own)
 
 
 def run(bench: Bench) -> Iterator[Table]:

@@ -66,11 +66,12 @@ def test_langchains_record_manager_skips_and_cleans_up(stored):
         assert (docs.count(), docs.check().problems) == (0, ())
 
 
-def check_a_sync(docs, sync):
+def check_a_sync(docs, sync, read_again=0):
     def counts(topics):
         report = sync(topics)
         return tuple(map(len, (report.added, report.updated, report.unchanged, report.removed)))
 
+    assert (counts(TOPICS), paid_for()) == ((0, read_again, 3 - read_again, 0), [])
     assert (counts(TOPICS), paid_for()) == ((0, 0, 3, 0), [])
     assert (counts(EDITED), paid_for()) == ((0, 1, 1, 1), [NEW])
     assert (texts_by_source(docs), docs.check().problems) == (EDITED, ())
@@ -97,7 +98,8 @@ def test_a_folder_sync_skips_cleans_up_and_remembers_what_to_exclude(stored, tmp
     (folder := tmp_path.resolve() / "notes").mkdir()
     move_folder(stored, folder)
     with Collection(stored, "folder") as docs:
-        check_a_sync(docs, lambda topics: released.sync_files(docs, folder, topics))
+        # The readers have changed since, so each file is read once more. No text is paid for twice.
+        check_a_sync(docs, lambda topics: released.sync_files(docs, folder, topics), read_again=3)
         forget_folder(docs, folder)
         assert (docs.count(), docs.namespaces()) == (0, [])
 
