@@ -1,6 +1,7 @@
 """HTML. Lexbor parses it as a browser would, and html-to-markdown converts what a reader sees."""
 
 import re
+from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from hei_store.ingest.engine import UnreadableError
@@ -17,14 +18,16 @@ _UNSEEN = """script, style, template, noscript, title, svg, iframe, video, audio
     [class=hidden], [class=d-none], .sr-only, .visually-hidden, .katex-html, a.headerlink"""
 _INVISIBLE = re.compile(r"(^|;)\s*(display\s*:\s*none|visibility\s*:\s*hidden)", re.IGNORECASE)
 _CONTENT = "main, [role=main], article"
-_FURNITURE = """nav, [role=navigation], [role=search], [role=contentinfo], [role=dialog],
+# Lexbor takes ":is(a, b) c" for ":is(a, b) > c", so each ancestor is spelled out.
+_IN_MAIN = "main *, [role=main] *"
+_FURNITURE = f"""nav, [role=navigation], [role=search], [role=contentinfo], [role=dialog],
     .navheader, .navfooter, .navbar, .breadcrumb, .breadcrumbs, .skip-link,
     :is(div, section):is([id*=cookie-banner], [class*=cookie-banner], [class*=cookie-consent]),
-    :is(footer, .footer, #footer):not(:is(main, [role=main], article, blockquote, table) *)"""
+    :is(footer, .footer, #footer):not({_IN_MAIN}, article *, blockquote *, table *)"""
 # These are navigation if they are mostly links.
-_SUSPECTS = """aside, [role=banner], [role=complementary],
+_SUSPECTS = f"""aside, [role=banner], [role=complementary],
     :is(div, ul, table):is(.sidebar, #sidebar, .menu, #menu, .nav, #nav, .toc, #toc, #header),
-    header:not(:is(main, [role=main], article) *), header:not(:is(main, article) *) > :is(a, ul)"""
+    header:not({_IN_MAIN}, article *), header:not({_IN_MAIN}, article *) > :is(a, ul)"""
 _ASIDE_TITLES = """:is(aside, div:is(.caution, .important, .note, .tip, .warning))
     > :is(h3, h4, h5, h6)"""
 # Old pages leave thousands of these open, and the converter follows only so many levels.
@@ -57,9 +60,9 @@ def html_document(markup: str, *, whole: bool = True) -> Document:
     title = " ".join(named.text().split()) if named else ""
     if (body := page.body) is None:
         raise UnreadableError("It only arranges other pages in frames.")
-    for node in reversed(body.css(f":is({_UNSEEN}):not(body)")):
+    for node in _inner_first(body, _UNSEEN):
         node.decompose()
-    for node in reversed(body.css("[style]:not(body, [role=tabpanel])")):
+    for node in _inner_first(body, "[style]:not([role=tabpanel])"):
         if _INVISIBLE.search(node.attributes["style"] or ""):
             node.decompose()
     if whole:
@@ -78,6 +81,13 @@ def html_document(markup: str, *, whole: bool = True) -> Document:
     return document
 
 
+def _inner_first(body: LexborNode, selectors: str) -> Iterator[LexborNode]:
+    """Each match inside the body, once, in an order in which they can be removed."""
+    found = {node.mem_id: node for node in body.css(selectors)}
+    found.pop(body.mem_id, None)
+    return reversed(found.values())
+
+
 def _size(node: LexborNode) -> int:
     return sum(map(len, node.text().split()))
 
@@ -88,20 +98,24 @@ def _linked(node: LexborNode, links: str = "a[href]") -> float:
 
 
 def _drop_navigation(body: LexborNode) -> None:
-    """Inner nodes go first, and none goes that has swallowed the page by being left open."""
-    for node in reversed(body.css(_SUSPECTS)):
+    """Nothing goes that has swallowed the page by being left open."""
+    outside = f", :is(div, p, ul):not({_IN_MAIN})"
+    has_main = body.css_first("main, [role=main]") is not None
+    for node in _inner_first(body, _SUSPECTS + outside * has_main):
         if _linked(node) > 0.6 and not node.css_first(_CONTENT):
             node.decompose()
     total = _size(body)
-    for node in reversed(body.css(f":is({_FURNITURE}):not(body)")):
-        is_page = node.css_first("h1, h2") and _size(node) > total / 2 and _linked(node) < 0.5
+    for node in _inner_first(body, _FURNITURE):
+        is_page = (
+            node.css_first("h1, h2, nav p") and _size(node) > total / 2 and _linked(node) < 0.5
+        )
         if not is_page and not node.css_first(_CONTENT):
             node.decompose()
     within_site = "a[href]:not([href*='//'])"
-    for node in reversed(body.css(":is(ul, ol):not(li *)")):  # tables of contents, and indexes
+    for node in _inner_first(body, ":is(ul, ol):not(li *)"):  # tables of contents, and indexes
         if len(node.css(within_site)) >= 3 and _linked(node, within_site) > 0.9:
             node.decompose()
-    for node in reversed(body.css(":is(h1, h2, h3, h4, h5, h6) a[href^='#']")):
+    for node in _inner_first(body, "a[href^='#']:is(h1 *, h2 *, h3 *, h4 *, h5 *, h6 *)"):
         if not WORD.search(node.text()):  # the sign that links to a heading
             node.decompose()
 
@@ -116,10 +130,10 @@ def _spell_out(body: LexborNode) -> None:
         node.replace_with(f" {node.attributes['value'] or ''} ")
     for node in body.css("input:is([type=checkbox i], [type=radio i])"):
         node.replace_with("☑ " if "checked" in node.attributes else "☐ ")
-    for node in reversed(body.css("select")):
+    for node in _inner_first(body, "select"):
         chosen = node.css("option[selected]") or node.css("option")[:1]
         node.replace_with(f" {', '.join(option.text().strip() for option in chosen)} ")
-    for node in reversed(body.css("sup, sub")):
+    for node in _inner_first(body, "sup, sub"):
         node.replace_with(shifted(node.text(), up=node.tag == "sup"))
     for node in body.css("div, center"):
         node.insert_before(body.parser.create_node("p"))
