@@ -1,6 +1,6 @@
 """An assistant for two tenants, with everything that it knows in one file.
 
-    pip install "hei-store[langgraph,sentence-transformers]" langchain-classic
+    pip install "hei-store[langgraph,onnx]" langchain-classic
     python examples/assistant.py
 
 Each tenant has a collection of sentences, the whole articles that they came from, and its users'

@@ -1,6 +1,6 @@
 """Answer a question from a folder of Markdown and text files, with small local models.
 
-    pip install "hei-store[sentence-transformers]" langchain-text-splitters
+    pip install "hei-store[onnx]" langchain-text-splitters
     python examples/langchain_rag.py FOLDER "A question?"
 
 The store is rag.hei in the working directory. A later run embeds only what has changed.

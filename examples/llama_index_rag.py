@@ -1,6 +1,6 @@
 """Answer a question from a folder of Markdown and text files, with small local models.
 
-    pip install "hei-store[llama-index,sentence-transformers]"
+    pip install "hei-store[llama-index,onnx]"
     python examples/llama_index_rag.py FOLDER "A question?"
 
 The store is llama_rag.hei in the working directory. A later run embeds only the files that changed.

@@ -1,6 +1,6 @@
 """A search service with a collection for each tenant, all in one file that every worker shares.
 
-    pip install "hei-store[sentence-transformers]" fastapi uvicorn
+    pip install "hei-store[onnx]" fastapi uvicorn
     uvicorn --app-dir examples tenants_api:app --workers 4
 
 The store is tenants.hei in the working directory. A real service takes the tenant from its

@@ -37,6 +37,9 @@ def index(
     reset: Annotated[
         bool, Option("--reset", help="Drop the four options above, which a folder remembers.")
     ] = False,
+    language: Annotated[
+        str | None, Option(help="A new collection's, for keyword search. By default english.")
+    ] = None,
     dry_run: options.DryRun = False,
     choice: ModelChoice = REMEMBERED,
     as_json: options.Json = False,
@@ -52,13 +55,16 @@ def index(
     with ExitStack() as stack:
         on_progress = stack.enter_context(output.bar("Indexing files"))
         try:
-            collection = stack.enter_context(Collection(store, name, create=False))
+            collection = stack.enter_context(
+                Collection(store, name, language=language, create=False)
+            )
         except NotFoundError:
-            collection = stack.enter_context(Collection())  # in memory, until the checks pass
+            # In memory, until the checks pass.
+            collection = stack.enter_context(Collection(language=language))
         chosen = model_for(collection, choice)
         if collection.path is None and not dry_run:
             Splitter(chosen, chunk_tokens).check()  # so that a mistake leaves no empty store
-            collection = stack.enter_context(Collection(store, name))
+            collection = stack.enter_context(Collection(store, name, language=language))
         if choice.query_prompt is not None or choice.passage_prompt is not None:
             collection.use_model(chosen.embedder)
             if not dry_run:  # saved first, so that a rerun need not repeat them

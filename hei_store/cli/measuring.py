@@ -37,7 +37,7 @@ def evaluate(
     """Measure the recall and latency that searches are getting, against exact search."""
     from hei_store import analysis
     from hei_store.analysis.cache import embed_cached
-    from hei_store.ingest.readers import decoded
+    from hei_store.ingest.readers.decoding import decoded
 
     if labels is not None:
         if questions or filter or plot:

@@ -36,9 +36,18 @@ class Hit(Record):
     @property
     def passage(self) -> str:
         """The text of the window in reading order, or the hit's own if none was asked for."""
-        return "\n".join(record.text or "" for record in self.window or (self,))
+        first, *rest = records = self.window or (self,)
+        return "\n".join([first.text or "", *map(_continuing, records, rest, strict=False)])
 
     def to_dict(self) -> dict[str, Any]:
         """A record's fields, the score, and the window if one was asked for."""
         window = {"window": [record.to_dict() for record in self.window]} if self.window else {}
         return super().to_dict() | {"score": self.score} | window
+
+
+def _continuing(before: Record, record: Record) -> str:
+    """A record's text, less the headings that a folder's chunk repeats from the one before it."""
+    lead, text = record.metadata.get("lead"), record.text or ""
+    follows = before.position is not None and record.position == before.position + 1
+    is_ours = (record.owner or "").startswith("folder:") and isinstance(lead, int)
+    return text[lead:] if follows and is_ours else text

@@ -363,3 +363,10 @@ def test_secrets_and_junk_are_left_out(docs, folder, model):
     (folder / "link.md").symlink_to("secrets.py")
     assert list(sync_folder(docs, folder, model).failed) == [str(folder / "link.md")]
     assert sorted(held(docs)) == kept
+
+
+def test_a_window_does_not_repeat_the_headings_of_its_chunks(docs, folder, model):
+    (folder / "a.md").write_text("# Sea\nWet.\n## Tide\nHigh.\n## Wind\nCalm.")
+    sync_folder(docs, folder, model)
+    (hit,) = docs.search(text="calm", window=1)
+    assert hit.passage == "# Sea\n\n## Tide\nHigh.\n## Wind\nCalm."
