@@ -30,7 +30,7 @@ _IGNORED = re.compile(
 _UNACCENTED = str.maketrans({"ø": "o", "ł": "l", "đ": "d", "ı": "i", "æ": "ae", "œ": "oe"})  # noqa: RUF001
 
 # A term is parts with joints between them, such as os.path or Wi-Fi. A part may end as C# does.
-_PART = rf"(?:[^\W_{_UNSPACED}]|[{_INDIC}])++(?:(?<=[A-Za-z])(?:#|\+\+)(?![A-Za-z]))?"
+_PART = rf"(?:[^\W_{_UNSPACED}]|[{_INDIC}])++(?:(?<=[A-Za-z])(?:#|\+\+)(?![a-z]))?"
 _JOINT = re.compile("::|__|[-./:_\u2010-\u2013]")
 _TERM = re.compile(rf"([{_UNSPACED}]+)|({_PART}(?:(?:{_JOINT.pattern}){_PART})*+)")
 _SEAMS = (  # the loosest first
@@ -53,24 +53,27 @@ _COMMON = frozenset(
 
 
 def _terms_of(text: str) -> Iterator[tuple[str, list[str]]]:
-    """Each term with its words. A run of an unspaced script gives each character and each pair."""
+    """Each term with its words. A run of an unspaced script is no term, and gives each character
+    and each pair."""
     if not text.isascii():
         text = _IGNORED.sub("", unicodedata.normalize("NFKC", text.replace("™", " ")))
     for run, term in _TERM.findall(text):
         if run:
-            yield run, [*run, *map(str.__add__, run, run[1:], strict=False)]
+            yield "", [*run, *map(str.__add__, run, run[1:], strict=False)]
         else:
             yield term, _forms_of(term, 0)
 
 
 def _forms_of(term: str, level: int) -> list[str]:
-    """The parts between each kind of seam, and after them the whole that they make."""
+    """The parts between each kind of seam, then each two neighbours as one, and last the whole."""
     if level == len(_SEAMS) or (term.isalnum() and term[1:].islower()):
         bare = (word := term.casefold()).rstrip("#+")
         return [bare, word] if 1 < len(bare) < len(word) else [word]
     parts = _SEAMS[level].split(term)
     forms = [form for part in parts for form in _forms_of(part, level + 1)]
-    return [*forms, _JOINT.sub("", term).casefold()] if len(parts) > 1 else forms
+    pairs = map(str.__add__, parts, parts[1:], strict=False) if len(parts) > 2 else ()
+    joined = [*pairs, term] if len(parts) > 1 else []
+    return forms + [_JOINT.sub("", whole).casefold() for whole in joined]
 
 
 def words_of(text: str) -> list[str]:
@@ -139,10 +142,12 @@ def question_keys(question: str, language: str = "english") -> Array:
     """
     terms = list(_terms_of(question))
     words = list(chain.from_iterable(own for _, own in terms))
+    joined = {own[-1]: (term, len(own)) for term, own in terms if term and own[1:]}
     if language == "english":
         common = _COMMON.difference(map(str.lower, _CAPITALS.findall(question)))
-        words = [word for word in words if word not in common] or words
+        if any(word not in common and word not in joined for word in words):
+            words = [word for word in words if word not in common]
     keys = np.unique(np.frombuffer(keys_of(words, language), "<u8"))
-    wholes = {own[-1]: len(own) for term, own in terms if own[1:] and _IDENTIFIER.search(term)}
+    wholes = {w: n for w, (term, n) in joined.items() if _IDENTIFIER.search(term) or not terms[1:]}
     extra = b"".join(_keys_of(word, language) * min(2 * n, 16) for word, n in wholes.items())
     return np.sort(np.append(keys, np.frombuffer(extra, "<u8"))) if extra else keys

@@ -80,14 +80,20 @@ def _sorted(items: list[Any]) -> list[Any]:
 
 def jsonable(value: Any) -> Any:
     """In types that strict JSON has. Dates, decimals, NaN and the like become text."""
-    return json.loads(json.dumps(value, default=_as_json), parse_constant=str)
-
-
-def _as_json(value: Any) -> Any:
-    if hasattr(value, "isoformat"):
-        return value.isoformat()
-    is_number = isinstance(value, np.generic) and value.dtype.kind in "biuf"
-    return json.loads(str(value).lower()) if is_number and np.isfinite(value) else str(value)
+    match value:
+        case None | bool() | str():
+            return value
+        case dict():
+            return {key: jsonable(item) for key, item in value.items()}
+        case list() | tuple():
+            return list(map(jsonable, value))
+        case int():  # Python refuses to write a very long number in decimal
+            return value if value.bit_length() < 2000 else hex(value)
+        case float() | np.floating():
+            return float(str(value)) if np.isfinite(value) else json.dumps(float(value))
+        case np.generic() if value.dtype.kind in "biu":
+            return value.item()
+    return value.isoformat() if hasattr(value, "isoformat") else str(value)
 
 
 def without_gaps(items: list[Any]) -> list[Any]:

@@ -41,8 +41,11 @@ def choose(request: Request, rounds: list[Round]) -> list[Found]:
             if number and (top := new[0].score) > ceiling:
                 new = [found._replace(score=found.score / top * ceiling) for found in new]
             ceiling = new[-1].score
-        if first < len(new):
-            page += _refined(request, new, first + request.k)[max(first, 0) :]
+        if first < len(new) or request.min_score is not None:
+            kept = _refined(request, new, first + request.k)
+            page += kept[max(first, 0) :]
+            if len(kept) < len(new):  # going on past the threshold would leave a gap
+                break
     return page
 
 

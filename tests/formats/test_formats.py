@@ -1,6 +1,7 @@
 import shutil
 import sqlite3
 from contextlib import closing
+from datetime import date
 from pathlib import Path
 from unittest.mock import Mock, patch
 
@@ -8,14 +9,16 @@ import numpy as np
 import pytest
 
 from hei_store import Collection, StorageError
+from hei_store.adapters.langchain import HEIByteStore, HEIDocStore
+from hei_store.adapters.langgraph import HEIStore
 from hei_store.core.learning import training
 from hei_store.core.learning.generation import Generation
 from hei_store.core.searching import calibration
 from hei_store.index import words
 from hei_store.model.entries import Entry
 from hei_store.storage import migrations, schema
-from tests.formats.make import DELETED, MODEL, ROWS, record
-from tests.store.stress import ids_of, in_children
+from tests.formats.make import DELETED, INDEX, MODEL, PARENT, ROWS, record
+from tests.store.stress import ids_of, in_children, vectors_for
 from tests.synthetic import exact_top, recall_of
 
 TODAY = schema.today()
@@ -74,6 +77,25 @@ def test_a_new_file_has_the_marks_and_tables_of_the_stored_one(stored, tmp_path)
     )
     for statement in (columns, indexes):
         assert set(query(stored, statement)) == set(query(new, statement))
+
+
+def test_a_stored_application_gives_all_that_it_held(path):
+    shutil.copyfile(Path(__file__).with_name("format-2-application.hei"), path)
+    with Collection(path) as docs:
+        stored = np.array([found.vector for found in docs.records()])
+        assert np.array_equal(stored, vectors_for(300).astype(np.float16))
+        assert ids_of(docs.search(stored[7], 1)) == ["7"]
+        assert ids_of(docs.search(text="get_user_name7", k=1)) == ["7"]
+        assert [len(docs.search(text=word, k=999)) for word in ("cheval", "c#")] == [300, 300]
+        assert docs.facets("n", {"n": {"$lt": 2}}) == {0: 1, 1: 1}
+        assert docs.check().ok
+    with HEIDocStore(path) as parents, HEIByteStore(path, "cache") as cache:
+        assert (parents.mget(["p"]), cache.mget(["b"])) == ([PARENT], [b"\0\xff"])
+    with HEIStore(path, index=INDEX) as memory:
+        assert memory.get(("users", "1"), "food").value["day"] == date(2024, 5, 1)
+        assert [item.key for item in memory.search(("users",), query="sea")] == ["home", "food"]
+        assert [i.key for i in memory.search((), query="sea", filter={"text": "nuts"})] == ["food"]
+        assert memory.list_namespaces() == [("users", "1"), ("users", "2")]
 
 
 def add_column(sql):

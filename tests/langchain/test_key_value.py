@@ -169,3 +169,9 @@ def test_a_copy_is_another_handle(path, kind, clone):
         assert store.mget(["a"]) == [value]
         with pytest.raises(StorageError, match="closed"):
             twin.mget(["a"])
+
+
+def test_reading_a_file_that_has_no_such_store_says_so(path):
+    HEIVectorStore(path=path).close()
+    with pytest.raises(NotFoundError, match="has no docstore or byte store yet"):
+        HEIDocStore(path, read_only=True)

@@ -111,6 +111,7 @@ def retrieve(request, index, model):
 
 def test_a_retriever_can_group_widen_cut_off_filter_and_rerank(retrieve):
     grouped = retrieve("owls herons", 6, group_by="$source")
+    assert retrieve("owls herons", 6, group_by="ref_doc_id") == grouped
     assert sorted(found.node.ref_doc_id for found in grouped) == ["birds", "bread", "parts"]
     assert texts_of(retrieve("swallows", 1, window=1)) == ["swallows fly south\nowls hunt at night"]
     assert texts_of(retrieve("ovens", 6, min_score=0.5, recall=1.0)) == ["ovens bake loaves"]

@@ -162,7 +162,17 @@ def test_the_stored_keys_never_change():
     """Files hold these. If this fails, the format needs a new version."""
     found = wording.words_of("Ponies' café: XJ-4 東京 a.getHTTPName C#")
     assert found[:8] == ["ponies", "café", "xj", "4", "xj4", "東", "京", "東京"]
-    assert found[8:] == ["a", "get", "http", "name", "gethttpname", "agethttpname", "c#"]
+    assert found[8:] == [
+        "a",
+        "get",
+        "http",
+        "name",
+        "gethttp",
+        "httpname",
+        "gethttpname",
+        "agethttpname",
+        "c#",
+    ]
     assert wording.keys_of(found[:2]).hex() == "fa6ce84cb8979e575833882cf5df1544"
 
 
@@ -201,10 +211,25 @@ def test_an_identifier_is_found_in_any_casing(question):
         ("base64_encode", "base64Encode"),
         ("notepad", "Notepad++"),
         ("c++", "C++17"),
+        ("c#", "C#Developer"),
+        ("to do", "to-do"),
     ],
 )
 def test_two_spellings_find_each_other(one, other):
     assert finds(one, "Unrelated.", other) == finds(other, "Unrelated.", one) == [1]
+
+
+@pytest.mark.parametrize(
+    ("question", "scattered", "exact"),
+    [
+        ("os.path", "the path of the OS", "call os.path.join(a, b)"),
+        ("max_size", "the size is at its max", "self.pool_max_size = 3"),
+        ("JavaScript", "Java script to run", "We use javascript"),
+        ("wifi", "Unrelated.", "Wi-Fi-enabled"),
+    ],
+)
+def test_a_name_is_found_whole_even_inside_a_longer_one(question, scattered, exact):
+    assert finds(question, scattered, exact, *["Nothing to see."] * 5)[0] == 1
 
 
 def test_c_sharp_c_plus_plus_and_c_are_three_words():

@@ -66,6 +66,15 @@ def test_a_later_page_has_its_windows_and_its_threshold():
     assert rows_of(docs.search([1, 0], 2, offset=2, min_score=0.7)) == [2]
 
 
+def test_a_rerankers_threshold_ends_the_hits_and_leaves_no_gap():
+    docs = holding(texts=["yes" if n < 22 or n in (30, 50) else "no" for n in range(60)])
+    options = {"rerank": lambda _, passages: [p == "yes" for p in passages], "min_score": 0.5}
+    each = [
+        docs.search([1, 0], 5, text="", mode="dense", offset=5 * n, **options) for n in range(12)
+    ]
+    assert list(map(len, each)) == [5, 5, 5, 5, 3, *[0] * 7]
+
+
 def test_records_come_in_pages():
     docs = holding(metadatas=[{"odd": n % 2} for n in range(9)])
     docs.delete(["1"])
@@ -141,14 +150,14 @@ def test_a_hit_becomes_strict_json():
     values = {
         "when": [date(2024, 5, 1), datetime(2024, 5, 1, 9), np.datetime64("2024-05-01")],
         "numbers": (np.float32(0.1), np.int64(3), np.True_, Decimal("19.99"), float("nan")),
-        "long": timedelta(hours=1),
+        "long": [timedelta(hours=1), 16**5000],
     }
     docs = holding(texts=["a", "b"], metadatas=[values, None], sources=["s", "s"])
     first = {"id": "0", "text": "a", "source": "s", "position": 0}
     first["metadata"] = {
         "when": ["2024-05-01", "2024-05-01T09:00:00", "2024-05-01"],
         "numbers": [0.1, 3, True, "19.99", "NaN"],
-        "long": "1:00:00",
+        "long": ["1:00:00", "0x1" + "0" * 5000],
     }
     assert docs.search([1, 0], 1)[0].to_dict() == first | {"score": 1.0}
     windowed = docs.search([1, 0], 1, window=1)[0].to_dict()

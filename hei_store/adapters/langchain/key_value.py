@@ -18,7 +18,7 @@ from hei_store.collection import Collection
 from hei_store.model import metadata
 from hei_store.model.checks import checked_text, listed
 from hei_store.model.entries import STORES, Entries, Entry, Scan
-from hei_store.model.errors import InputError
+from hei_store.model.errors import InputError, NotFoundError
 from hei_store.model.plain import mended
 
 _PAGE = 1024  # keys that an async listing takes from its thread at a time
@@ -44,9 +44,14 @@ class KeyValueStore[V](BaseStore[str, V], Handle):
     ) -> None:
         self.namespace = checked_text("The namespace", namespace, 1024)
         name = "default" if isinstance(path, Collection) else STORES
-        self.collection, self._owns_collection = common.open_collection(
-            path, name, None, {"read_only": read_only, "create": create}, ""
-        )
+        try:
+            self.collection, self._owns_collection = common.open_collection(
+                path, name, None, {"read_only": read_only, "create": create}, ""
+            )
+        except NotFoundError as error:
+            if repr(STORES) not in str(error):
+                raise
+            raise NotFoundError(f"{path} has no docstore or byte store yet.") from None
 
     @property
     def _entries(self) -> Entries:

@@ -11,7 +11,7 @@ from llama_index.core.schema import NodeWithScore, QueryBundle, QueryType
 from llama_index.core.vector_stores import VectorStoreQuery, VectorStoreQueryResult
 from llama_index.core.vector_stores.types import VectorStoreQueryMode
 
-from hei_store.adapters.llama_index.filters import in_documents, tree_of, with_ids
+from hei_store.adapters.llama_index.filters import SOURCE_KEY, in_documents, tree_of, with_ids
 from hei_store.adapters.llama_index.nodes import node_of
 from hei_store.collection import Collection
 from hei_store.model.checks import whole_number
@@ -79,6 +79,9 @@ def _options(query: VectorStoreQuery, given: dict[str, Any]) -> tuple[int, dict[
             raise InputError(f"Unknown search option {name!r}. Use {', '.join(OPTIONS)}.")
         if value is not None:
             options[_OUR_NAMES.get(name, name)] = value
+    if (keys := options.get("group_by")) is not None:
+        each = keys if isinstance(keys, list | tuple) else [keys]
+        options["group_by"] = ["$source" if key == SOURCE_KEY else key for key in each]
     return whole_number("similarity_top_k", k), options
 
 
