@@ -23,11 +23,13 @@ _UNWANTED = re.compile(
     | .*[.-](min|bundle|chunk)\.[cm]?js
     | (.*[ _.-])? (secrets?|credentials?|passwords|(access|api)_?keys) (\ ?\(\d+\))?
         \.(?!(html?|markdown|mdx?|pdf|rst|te?xt|xhtml)$) [^.]+
+    | (secrets?|credentials?|passwords?|(access|api)_?keys?)\.txt
     | local_settings\.py | wp-config\.php | (set)?env\.(ba)?sh""",
     re.VERBOSE | re.IGNORECASE,
 )
 
-type _Rules = list[tuple[str, Any]]  # each .gitignore's folder and patterns, the innermost first
+# Each rule's folder, its pattern and whether it is only for folders. The first that matches wins.
+type _Rules = list[tuple[str, Any, bool]]
 
 
 def stored_name(path: str | Path) -> str:
@@ -102,11 +104,14 @@ class Walk:
         with needs_extra("index"):
             from pathspec import GitIgnoreSpec
 
-        patterns: list[Any] = []
+        rules: _Rules = []
         for line in webencodings.decode(file.read_bytes(), "utf-8")[0].splitlines():
             with suppress(ValueError, re.error):  # git too passes over a malformed line
-                patterns += GitIgnoreSpec.from_lines([line]).patterns
-        return [(str(folder).rstrip(os.sep), GitIgnoreSpec(patterns))]
+                only_folders = line.rstrip().endswith("/")
+                bare = line.rstrip()[:-1] if only_folders else line
+                for pattern in GitIgnoreSpec.from_lines([bare]).patterns:
+                    rules.append((str(folder).rstrip(os.sep), pattern, only_folders))
+        return rules[::-1]
 
 
 def _suffix(file: os.DirEntry[str]) -> str:
@@ -121,8 +126,10 @@ def _is_junk(file: os.DirEntry[str], parent: str, is_folder: bool) -> bool:
 
 
 def _is_ignored(path: str, is_folder: bool, rules: _Rules) -> bool:
-    for folder, patterns in rules:
-        verdict = patterns.check_file(path[len(folder) + 1 :] + "/" * is_folder).include
-        if verdict is not None:
-            return bool(verdict)
+    """As git decides it: by the rules for the path itself, once the folders above it are in."""
+    for folder, pattern, only_folders in rules:
+        if is_folder or not only_folders:
+            found = pattern.match_file(path[len(folder) + 1 :].replace(os.sep, "/"))
+            if found and not found.match.lastgroup:  # the group marks a match of a folder above
+                return bool(pattern.include)
     return False

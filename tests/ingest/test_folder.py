@@ -354,11 +354,29 @@ def test_each_gitignore_of_the_repository_is_respected_unless_asked(docs, folder
     assert sorted(held(docs)) == [*kept, "private.md"]
 
 
+@pytest.mark.parametrize(
+    ("rules", "kept"),
+    [
+        ("*\n!*/\n!*.md", "a.md sea/b.md sea/deep/d.md"),
+        ("sea/**\n!sea/b.md", "a.md sea/b.md"),
+        ("sea/**/", "a.md sea/b.md sea/c.txt"),
+        ("*.txt\n!sea/", "a.md sea/b.md sea/deep/d.md"),
+        ("/*\n!/sea", "sea/b.md sea/c.txt sea/deep/d.md"),
+        ("sea/\n!sea/b.md", "a.md"),
+    ],
+)
+def test_a_gitignore_lets_files_back_in_as_git_does(docs, folder, model, rules, kept):
+    write(folder, dict.fromkeys(["a.md", "sea/b.md", "sea/c.txt", "sea/deep/d.md"], "text"))
+    write(folder, {".gitignore": rules})
+    sync_folder(docs, folder, model)
+    assert sorted(held(docs)) == kept.split()
+
+
 def test_secrets_and_junk_are_left_out(docs, folder, model):
     kept = ["build/guide.md", "password_reset.py", "secrets.md"]
     left = """.env id_rsa tls.key uv.lock package-lock.json config.yaml secrets.py a.min.js
         Passwords.csv ann_accessKeys.csv ~$draft.docx node_modules/a/README.md dist/a.js
-        env/pyvenv.cfg env/a.py page_files/a.js"""
+        env/pyvenv.cfg env/a.py page_files/a.js passwords.txt"""
     write(folder, dict.fromkeys(kept + left.split(), "text"))
     (folder / "link.md").symlink_to("secrets.py")
     assert list(sync_folder(docs, folder, model).failed) == [str(folder / "link.md")]
