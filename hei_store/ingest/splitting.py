@@ -20,7 +20,7 @@ from hei_store.ingest.readers.document import WORD, Document, Span
 from hei_store.model.checks import whole_number
 from hei_store.model.errors import InputError, needs_extra
 
-RECIPE = 3  # raise it when the same file would give other chunks, so that folders are split again
+RECIPE = 4  # raise it when the same file would give other chunks, so that folders are split again
 USUAL_TOKENS = 512  # longer chunks blur what they are about, even if the model can read them
 _SECTION_CHARACTERS_A_TOKEN = 12  # a section holds up to about three chunks of English
 _CONTEXT = 32  # characters after a break that decide its rank

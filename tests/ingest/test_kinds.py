@@ -42,6 +42,9 @@ def titles(document):
         f"{STORY}<img src='{PICTURE}'><svg><text>No</text></svg><noscript>No</noscript>",
         f"<head><script src='a.js'/><title/></head>{STORY}",
         STORY.replace("</h1>", "<span><a href='#tides'>¶</a></span></h1>"),
+        f"{STORY}<p class='modal hidden'>No</p><div class=site-footer>Acme</div>",
+        f"<table><tr><td>{STORY}</table>",
+        f"<div hidden='hidden'/><video src='a.mp4'/>{STORY}",
         f"<form><input type=hidden value=No><input type=password value=No>{STORY}</form>",
     ],
 )
@@ -58,6 +61,11 @@ def test_a_page_gives_only_its_content(page):
         ("<article><div><p>Text<footer>By Ann</footer></div></article>", "Text\n\nBy Ann"),
         ("<nav><p>It is never closed.", "It is never closed."),
         ("<div role=main><section><div><p><a href=x>All links</a></div>", "All links"),
+        ("<p class='hidden md:block'>On a wide screen", "On a wide screen"),
+        (
+            "<table><tr><td>Left<td>Right<table><tr><th>A<th>B<tr><td>1<td>2</table></table>",
+            "Left\n\nRight\n\n| A | B |\n|-|-|\n| 1 | 2 |",
+        ),
         ("<aside>Take care.</aside><p>Text", "Take care.\n\nText"),
         ("<div role=tabpanel hidden>On Windows</div>", "On Windows"),
         ("<p>List&lt;T&gt; a[0](b) <code>x\\.y</code> C:\\d", "List<T> a[0](b) `x\\.y` C:\\d"),
@@ -126,6 +134,15 @@ def test_front_matter_that_cannot_be_stored_stays_text_with_a_warning(front):
     ("source", "text"),
     [
         (f"A ![chart]({PICTURE} 'x') B", "A chart B"),
+        (f"A ![chart [1]]({PICTURE}) [file]({PICTURE})", "A chart [1] file"),
+        ("A ![chart](data:image/svg+xml,<g transform='scale(2)'/>) B", "A chart B"),
+        (f"A <IMG SRC='{PICTURE}'>B ![](b.png)\n\n[//]: # (no)", "A B"),
+        (f"A <a href='{PICTURE}'>B</a>", "A <a href='data:image/png;base64,'>B</a>"),
+        ("---\n---\nA", "A"),
+        ('(top)=\n# A\n\n<a name="b"></a>\n\n[c]: https://a.example "C"', "# A"),
+        ("[^1]: https://a.example", "[^1]: https://a.example"),
+        ("<style> holds CSS.\n\n# Next", "<style> holds CSS.\n\n# Next"),
+        ("<table>\n\n<tr><td>1</td><td>2</td></tr>\n\n</table>", "| 1 | 2 |\n|-|-|"),
         (f"A\n\n[image1]: <{PICTURE}>", "A"),
         (f"A <img alt='' src='{PICTURE}'>B", "A B"),
         ("A <!-- no -->B <span hidden>no</span>\n\n<!--\n# no\n\nno\n-->", "A B"),
@@ -169,6 +186,65 @@ def test_a_word_file_keeps_its_headings_tables_and_powers_and_not_its_hidden_tex
     assert text_of(".docx", saved(file)) == (
         "# Tides\n\nAbout 10^3 m [a*b]\n\n| 0 | 1 |\n|-|-|\n| 2 | 3 |"
     )
+
+
+def test_a_power_that_word_divided_among_runs_is_one_power():
+    file = docx.Document()
+    line = file.add_paragraph()
+    for text in "2", "1", "0", " and 3", "4":
+        line.add_run(text).font.superscript = text in "104"
+    assert text_of(".docx", saved(file)) == "2^10 and 3^4"
+
+
+@pytest.mark.parametrize(
+    ("chapter", "text"),
+    [
+        ("<p>A&mdash;B &amp; 2<sup>3</sup> &lt; 9</p>", "A—B & 2^3 < 9"),
+        ("<p>A</p><p hidden='hidden'>no</p>", "A"),
+        ("<nav>no</nav><p>A</p>", "A"),
+    ],
+)
+def test_a_chapter_gives_what_its_page_would_show(chapter, text):
+    assert text_of(".epub", book(chapter)) == text
+
+
+def test_a_page_with_only_a_placeholder_has_a_warning():
+    page = b"<div id=app>Loading...</div>"
+    assert not read(".html", page).warnings
+    assert "almost no text" in read(".html", page + b"<script src=a.js></script>").warnings[0]
+
+
+def test_a_notebook_gives_what_it_displayed_and_not_the_name_of_the_object():
+    outputs = [
+        {"data": {"text/markdown": ["High"], "text/plain": "<IPython.core.display.Markdown>"}},
+        {"data": {"text/html": ["<b>Low</b>"], "text/plain": "<IPython.core.display.HTML>"}},
+    ]
+    data = notebook({"cell_type": "code", "source": "", "outputs": outputs})
+    assert text_of(".ipynb", data) == "High\n\nLow"
+
+
+def test_code_loses_a_pgp_key():
+    marker = "-----{} PGP PRIVATE KEY BLOCK-----"
+    key = "\n".join([marker.format("BEGIN"), "", "QUJD" * 16, marker.format("END")])
+    assert "QUJD" not in text_of(".py", f"a = '''{key}'''")
+
+
+def test_a_header_of_two_rows_is_repeated_whole():
+    page = b"<table><tr><th rowspan=2>Port<th colspan=2>Tide<tr><th>Low<th>High<tr><td>a<td>1<td>2"
+    (table,) = read(".html", page).spans
+    assert table.lead == "| Port | Tide | |\n|-|-|-|\n| | Low | High |"
+
+
+def test_a_title_may_follow_one_blank_line():
+    assert titles(read(".rst", b"\nTides\n=====\n\nHigh.")) == ["Tides"]
+
+
+def test_a_pdf_gives_every_choice_as_its_list_shows_it():
+    notes = [
+        "/Subtype /Widget /FT /Ch /Ff 131072 /T (Port) /V (7) /Opt [[(6) (Oban)] [(7) (Leith)]]",
+        "/Subtype /Widget /FT /Ch /Ff 2097152 /T (Days) /V [(Mo) (We)] /Opt [(Mo) (Tu) (We)]",
+    ]
+    assert text_of(".pdf", pdf(["Form"], notes=notes)) == "Form\nPort: Leith\nDays: Mo, We"
 
 
 def test_slides_give_their_titles_text_and_notes():

@@ -51,7 +51,7 @@ _WRAPPERS = frozenset({
     "type_declaration", "variable_declaration",
 })  # fmt: skip
 _SECRET = re.compile(
-    r"""-----BEGIN\ [A-Z\ ]*PRIVATE\ KEY-----
+    r"""-----BEGIN\ [A-Z\ ]*PRIVATE\ KEY(?:\ BLOCK)?-----
         (?= .{0,200}? [A-Za-z0-9+/]{40} ) .{,9999}? (?=-----END)
     | \b (?: (?:AKIA|ASIA)[A-Z0-9]{16} | AIza[\w-]{35} | (?:gh[pousr]|hf|[sr]k_live)_\w{24,}
         | (?:github_pat_|glpat-|xox[abps]-|sk-(?=[\w-]*\d))[\w-]{20,} )""",

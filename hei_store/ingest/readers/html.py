@@ -15,7 +15,8 @@ if TYPE_CHECKING:
 
 _UNSEEN = """script, style, template, noscript, title, svg, iframe, video, audio, canvas, datalist,
     dialog:not([open]), [hidden]:not([hidden=until-found], [role=tabpanel]),
-    [class=hidden], [class=d-none], .sr-only, .visually-hidden, .katex-html, a.headerlink"""
+    .hidden:not([class*=':'], [role=tabpanel]), [class=d-none],
+    .sr-only, .visually-hidden, .katex-html, a.headerlink"""
 _INVISIBLE = re.compile(r"(^|;)\s*(display\s*:\s*none|visibility\s*:\s*hidden)", re.IGNORECASE)
 _CONTENT = "main, [role=main], article"
 # Lexbor takes ":is(a, b) c" for ":is(a, b) > c", so each ancestor is spelled out.
@@ -23,7 +24,8 @@ _IN_MAIN = "main *, [role=main] *"
 _FURNITURE = f"""nav, [role=navigation], [role=search], [role=contentinfo], [role=dialog],
     .navheader, .navfooter, .navbar, .breadcrumb, .breadcrumbs, .skip-link,
     :is(div, section):is([id*=cookie-banner], [class*=cookie-banner], [class*=cookie-consent]),
-    :is(footer, .footer, #footer):not({_IN_MAIN}, article *, blockquote *, table *)"""
+    :is(footer, .footer, #footer, .site-footer, #site-footer, .page-footer):not(
+        {_IN_MAIN}, article *, blockquote *, table *)"""
 # These are navigation if they are mostly links.
 _SUSPECTS = f"""aside, [role=banner], [role=complementary],
     :is(div, ul, table):is(.sidebar, #sidebar, .menu, #menu, .nav, #nav, .toc, #toc, #header),
@@ -35,7 +37,11 @@ _WRAPPERS = "div, center, a, font, span, b, i, u, em, strong, big, small"
 _FIELDS = """input[value]:not([type=hidden i], [type=password i], [type=submit i], [type=reset i],
     [type=button i], [type=image i], [type=file i], [type=checkbox i], [type=radio i])"""
 # XHTML may close these in their opening tag, after which an HTML parser would swallow the page.
-_SELF_CLOSED = re.compile(r"<(script|title|style|textarea|iframe)\b[^<>]*/>", re.IGNORECASE)
+_SELF_CLOSED = re.compile(
+    r"<(script|title|style|textarea|iframe|noscript|video|audio|canvas|div|span)\b[^<>]*/>",
+    re.IGNORECASE,
+)
+_PLACEHOLDER = 30  # characters, enough for "Loading, please wait..."
 
 
 def read_html(data: bytes, legacy: str | None) -> Document:
@@ -60,6 +66,7 @@ def html_document(markup: str, *, whole: bool = True) -> Document:
     title = " ".join(named.text().split()) if named else ""
     if (body := page.body) is None:
         raise UnreadableError("It only arranges other pages in frames.")
+    scripted = page.css_first("script") is not None
     for node in _inner_first(body, _UNSEEN):
         node.decompose()
     for node in _inner_first(body, "[style]:not([role=tabpanel])"):
@@ -67,6 +74,7 @@ def html_document(markup: str, *, whole: bool = True) -> Document:
             node.decompose()
     if whole:
         _drop_navigation(body)
+    _unwrap_layout(body)
     _spell_out(body)
     options = ConversionOptions(
         preprocessing=PreprocessingOptions(enabled=False),
@@ -78,6 +86,10 @@ def html_document(markup: str, *, whole: bool = True) -> Document:
     document = converted(result.content or "", title)
     document.metadata = {"title": title} if title else {}
     document.warnings = [warning.message for warning in result.warnings]
+    if whole and scripted and WORD.search(document.text) and len(document.text) < _PLACEHOLDER:
+        document.warnings.append(
+            "It gave almost no text. If a script fills the page, save it from a browser."
+        )
     return document
 
 
@@ -118,6 +130,19 @@ def _drop_navigation(body: LexborNode) -> None:
     for node in _inner_first(body, "a[href^='#']:is(h1 *, h2 *, h3 *, h4 *, h5 *, h6 *)"):
         if not WORD.search(node.text()):  # the sign that links to a heading
             node.decompose()
+
+
+def _unwrap_layout(body: LexborNode) -> None:
+    """A table that only arranges a page would put its headings and its tables on one line."""
+    for table in _inner_first(body, "table"):
+        rows = [row for group in table.iter() for row in group.iter() if row.tag == "tr"]
+        cells = [cell for row in rows for cell in row.iter()]
+        has_header = any(cell.tag == "th" for cell in cells)
+        if not has_header and any(cell.css_first("h1, h2, th") for cell in cells):
+            for cell in cells:
+                cell.insert_after(body.parser.create_node("p"))
+            for node in [*cells, *rows, *table.iter(), table]:
+                node.unwrap(delete_empty=True)
 
 
 def _spell_out(body: LexborNode) -> None:

@@ -20,11 +20,20 @@ _FRONT_MATTER = re.compile(r"\s*(---|\+\+\+)[ \t]*\n((?:.*\n)*?)(?:\1|\.\.\.)[ \
 # A block with any other tag is a component or a prompt's markup, which a converter would garble.
 _TAGS = "|".join([*block_names, "a", "img", "picture", "script", "span", "style", "svg"])
 _HTML = re.compile(rf"\s*<(!--|/?({_TAGS})\b)")
+# Left open, these would hide all that follows. The text is then about the tag.
+_UNCLOSED = re.compile(r"\s*<(script|style|title|iframe|frameset)\b(?!.*</\1|[^<>]*/>)", re.DOTALL)
+_ROW = re.compile(r"\s*<(tr|td|th|tbody)\b")  # of a table that has blank lines in it
 _UNSEEN = re.compile(
     r"""(?P<code> (?<!`) (?P<ticks>`+) [^\n]+? (?P=ticks) )
-    | !\[ (?P<alt> [^][]* ) \] \( \s*<?data: [^)]* \)
+    | !?\[ (?P<alt> (?: [^][] | \[ [^][]* \] )*+ ) \] \( \s*<?data: (?: [^()] | \( [^()]* \) )*+ \)
+    | !\[\] \( [^()]* \)
     | ^\[ [^][]* \]: \ *<?data: [^\n]*
-    | <img \s [^<>]* \bsrc=["']?data: [^<>]* >
+    | ^\[ (?!\^) [^][\n]+ \]: \ + (?: https?:// | \.*/ | \# ) \S+ (?: \ "[^"\n]*" )? $
+    | <a \s+ (?: name | id ) = [^<>\s]+ \s*></a>
+    | ^\( [\w.:-]+ \)= $
+    | ^\[ (?: // | comment ) \]: \ * (?: \# | <> ) \ [^\n]*
+    | (?i: <img \s [^<>]* \bsrc=["']?data: [^<>]* > )
+    | (?<=;base64,) [A-Za-z0-9+/=]{64,}
     | <span \s (?: [^<>]* \s )? (?: hidden | style=["'][^<>]*display:\ *none ) [^<>]*> [^<]* </span>
     | <!-- (?: (?!<!--) . )*? -->""",
     re.VERBOSE | re.MULTILINE | re.DOTALL,
@@ -55,6 +64,8 @@ def _fields(marker: str, source: str) -> dict[str, Any] | None:
         raise ValueError(f"it has more than {MAX_FRONT_MATTER:,} characters")
     if marker == "---" and any(isinstance(event, yaml.AliasEvent) for event in yaml.parse(source)):
         raise ValueError("it uses a YAML alias")  # a few of which can stand for gigabytes
+    if not source:  # which is how Jekyll is told to render a page that has no settings
+        return {}
     fields = yaml.safe_load(source) if marker == "---" else tomllib.loads(source)
     if not isinstance(fields, dict):
         return None
@@ -67,8 +78,10 @@ def visible_lines(text: str) -> Iterator[tuple[int, str]]:
     """Each line and its number, with HTML converted, and comments and inline images left out."""
     lines, done = text.split("\n"), 0
     for token, first, stop in blocks(text, html=True):
-        if token.type == "html_block" and _HTML.match(token.content):
-            shown = html_document(token.content, whole=False).text.split("\n")
+        content = token.content
+        if token.type == "html_block" and _HTML.match(content) and not _UNCLOSED.match(content):
+            markup = "<table>" * bool(_ROW.match(content)) + content
+            shown = html_document(markup, whole=False).text.split("\n")
         elif token.type in ("paragraph_open", "heading_open", "html_block"):
             if rule := rule_among(lines, first, stop):
                 lines[rule] = short_rule(lines[rule])

@@ -32,18 +32,28 @@ def read_notebook(data: bytes, legacy: str | None) -> Document:
 
 
 def _parts(cell: dict[str, Any], language: str) -> Iterator[str]:
-    source = re.sub(r"\r\n?", "\n", "".join(cell["source"]))
     if cell["cell_type"] == "markdown":
-        yield "\n".join(line for _, line in visible_lines(source))
+        yield _shown(cell["source"])
     else:
-        yield _fenced(source, language)
+        yield _fenced(_joined(cell["source"]), language)
     for output in cell.get("outputs", ()):
         forms = output.get("data", {})
-        if "<table" in (markup := "".join(forms.get("text/html", ""))):
+        markup = "".join(forms.get("text/html", ""))
+        printed = "".join(output.get("text") or forms.get("text/plain", ""))
+        if "text/markdown" in forms:
+            yield _shown(forms["text/markdown"])
+        elif "<table" in markup or (markup and printed.startswith("<IPython.")):
             yield html_document(markup, whole=False).text
         elif not any(form.startswith("image/") for form in forms):
-            printed = "".join(output.get("text") or forms.get("text/plain", ""))
             yield _fenced(_OVERWRITTEN.sub("", _COLOURS.sub("", printed)))
+
+
+def _joined(lines: list[str]) -> str:
+    return re.sub(r"\r\n?", "\n", "".join(lines))
+
+
+def _shown(markdown: list[str]) -> str:
+    return "\n".join(line for _, line in visible_lines(_joined(markdown)))
 
 
 def _fenced(code: str, language: str = "") -> str:

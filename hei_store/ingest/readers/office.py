@@ -3,7 +3,8 @@
 import io
 import re
 import zipfile
-from typing import Literal
+from html.entities import name2codepoint
+from typing import Any, Literal
 
 from hei_store.ingest.engine import UnreadableError
 from hei_store.ingest.readers.decoding import decoded
@@ -12,7 +13,7 @@ from hei_store.ingest.readers.outline import converted
 from hei_store.model.errors import needs_extra
 
 # anydoc keeps hidden text, and puts raised text on the line. These find both in a package's parts.
-_AFFECTED = re.compile(rb"w:vanish|w:vertAlign|baseline=\"-?[1-9]|<su[pb]\b|\shidden=\"")
+_AFFECTED = re.compile(rb"w:vanish|w:vertAlign|baseline=\"-?[1-9]|<(su[pb]|nav)\b|\shidden=")
 _PARTS = re.compile(r"(word|ppt/slides)/[^/]+\.xml|.*\.x?html?")
 _NAMESPACES = {
     "w": "http://schemas.openxmlformats.org/wordprocessingml/2006/main",
@@ -66,12 +67,33 @@ def _mended(part: bytes) -> bytes:
     with needs_extra("index"):
         from lxml import etree  # type: ignore[import-untyped]
 
+    # After one of HTML's entities that is not declared, the parser would drop every later one.
+    part = re.sub(rb"&(\w+);", _numbered, part)
     root = etree.fromstring(part, etree.XMLParser(resolve_entities=False, recover=True))
     for node in root.xpath(_HIDDEN, namespaces=_NAMESPACES):
         node.clear(keep_tail=True)
     for path in _RAISED, _LOWERED:
-        for node in root.xpath(path, namespaces=_NAMESPACES):
-            text = "".join(node.itertext())
-            del node[:]
-            node.text = shifted(text, up=path is _RAISED)
+        for nodes in _stretches(root.xpath(path, namespaces=_NAMESPACES)):
+            text = "".join(piece for node in nodes for piece in node.itertext())
+            for node in nodes:
+                del node[:]
+                node.text = ""
+            nodes[0].text = shifted(text, up=path is _RAISED)
     return bytes(etree.tostring(root.getroottree(), encoding="utf-8"))
+
+
+def _numbered(entity: re.Match[bytes]) -> bytes:
+    number = name2codepoint.get(entity[1].decode())
+    return b"&#%d;" % number if number else entity[0]
+
+
+def _stretches(nodes: list[Any]) -> list[list[Any]]:
+    """Group the texts of neighbouring runs, since an editor may divide one exponent among them."""
+    groups: list[list[Any]] = []
+    for node in nodes:
+        is_run = node.tag.endswith("}t")
+        if is_run and groups and groups[-1][-1].getparent() is node.getparent().getprevious():
+            groups[-1].append(node)
+        else:
+            groups.append([node])
+    return groups

@@ -113,7 +113,9 @@ def _is_grouping(header: str, below: str) -> bool:
     """Whether a header only groups the columns, and leaves the row below to name them."""
     names = _filled(below)
     has_gap = re.search(r"[^|\s] *\| *\|", header)
-    return bool(has_gap) and len(names) > len(_filled(header)) and all(map(_LETTER.search, names))
+    spans_both = re.match(r"\| *\|", below) and not re.match(r"\| *\|", header)
+    is_finer = len(names) > len(_filled(header)) or (spans_both and len(names) > 1)
+    return bool(has_gap and is_finer) and all(map(_LETTER.search, names))
 
 
 def _tidy_table(rows: list[str]) -> str:

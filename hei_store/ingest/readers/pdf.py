@@ -86,6 +86,13 @@ def _entries(page: Any, form: Any) -> Iterator[str]:
 
 def _value(form: Any, field: Any) -> str:
     kind = raw.FPDFAnnot_GetFormFieldType(form, field)
+    if kind in (raw.FPDF_FORMFIELD_COMBOBOX, raw.FPDF_FORMFIELD_LISTBOX):
+        chosen = ", ".join(
+            _string(raw.FPDFAnnot_GetOptionLabel, form, field, index)
+            for index in range(raw.FPDFAnnot_GetOptionCount(form, field))
+            if raw.FPDFAnnot_IsOptionSelected(form, field, index)
+        )
+        return chosen or _string(raw.FPDFAnnot_GetFormFieldValue, form, field)
     if kind in (raw.FPDF_FORMFIELD_CHECKBOX, raw.FPDF_FORMFIELD_RADIOBUTTON):
         shown = raw.FPDFAnnot_IsChecked(form, field)
     else:

@@ -6,7 +6,7 @@ from hei_store.ingest.readers.decoding import decoded
 from hei_store.ingest.readers.document import Document, Heading, own_lines, sections_under
 
 _HEADING = re.compile(
-    r"""(?: \A | (?<=\n\n) )
+    r"""(?: \A | (?<=\A\n) | (?<=\n\n) )
     (?: \.\.\ (?: _ | (?:currentmodule|highlight|index|rst-class):: ) [^\n]*\n+ ){0,4}  # not shown
     (?P<over> [-=~^*\#+"'`]{3,} \ *\n \ * )?
     (?P<title> (?=[^\n]*\w) \S [^\n]{0,200} ) \n
