@@ -9,6 +9,7 @@ from llama_index.core import Document, VectorStoreIndex, load_index_from_storage
 from hei_store import Collection, HEIVectorStore, InputError, MismatchError
 from hei_store.adapters import llama_index
 from hei_store.adapters.llama_index import HEIVectorStoreIndex
+from hei_store.cli.choosing import ModelChoice
 from hei_store.cli.opening import model_for
 from hei_store.ingest import sync_documents
 from tests.embedding.service import ForLlamaIndex, Service
@@ -106,8 +107,8 @@ def test_a_plain_index_with_the_wrong_model_deletes_nothing_in_a_refresh(path):
 def test_the_command_line_does_not_take_a_class_for_a_model_on_the_hub(path):
     with HEIVectorStore.from_texts(["owls"], Service(), path=path) as store:
         with pytest.raises(InputError, match=r"class Service.*--model"):
-            model_for(store.collection, None)
-        assert model_for(store.collection, "some/model").name == "some/model"
+            model_for(store.collection, ModelChoice())
+        assert model_for(store.collection, ModelChoice("some/model")).name == "some/model"
 
 
 def test_an_unchecked_store_syncs_beside_vectors_that_stand_for_other_texts(path):

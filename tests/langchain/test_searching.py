@@ -142,6 +142,7 @@ FEATURES = [
     {"mode": "hybrid", "group_by": "shelf", "window": 1},
     {"mode": "dense", "window": 2},
     {"mode": "maxsim"},
+    {"mode": "hybrid", "offset": 48},
     {"mode": "dense", "rerank": longest_first},
 ]
 

@@ -79,10 +79,16 @@ def _options(query: VectorStoreQuery, given: dict[str, Any]) -> tuple[int, dict[
             raise InputError(f"Unknown search option {name!r}. Use {', '.join(OPTIONS)}.")
         if value is not None:
             options[_OUR_NAMES.get(name, name)] = value
-    if (keys := options.get("group_by")) is not None:
-        each = keys if isinstance(keys, list | tuple) else [keys]
-        options["group_by"] = ["$source" if key == SOURCE_KEY else key for key in each]
+    if "group_by" in options:
+        options["group_by"] = _with_source(options["group_by"])
     return whole_number("similarity_top_k", k), options
+
+
+def _with_source(keys: Any) -> Any:
+    """A node's `ref_doc_id` is its record's source."""
+    if isinstance(keys, list | tuple):
+        return type(keys)(map(_with_source, keys))
+    return "$source" if keys == SOURCE_KEY else keys
 
 
 def take_store_options(arguments: dict[str, Any]) -> dict[str, Any]:
