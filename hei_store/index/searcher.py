@@ -275,11 +275,12 @@ class Searcher:
 
     def _found(self, slots: Array, scores: Array) -> list[Found]:
         """Fetch the rows of a ranking."""
-        ascending = np.sort(slots)
-        found = self.version.fetch(ascending)
+        ranked = slots.tolist()
+        found = self.version.read(rows.by_number, ascending := sorted(ranked))
         matrix = matrix_of([row.vector for row in found], self.version.header.vector_type)
-        places = ascending.searchsorted(slots).tolist()
-        return [Found(s, found[i], matrix[i]) for s, i in zip(scores.tolist(), places, strict=True)]
+        places = map({slot: i for i, slot in enumerate(ascending)}.__getitem__, ranked)
+        pairs = zip(scores.tolist(), places, strict=True)
+        return [_as_found((score, found[i], matrix[i], None)) for score, i in pairs]
 
     def _top(self, rank: Ranker, fields: Sequence[Field], k: int, left: Allowed) -> list[Found]:
         """The best `k` rows, or with `fields` the best row of each of the best `k` groups.

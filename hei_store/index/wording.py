@@ -66,7 +66,9 @@ def _terms_of(text: str) -> Iterator[tuple[str, list[str]]]:
 
 def _forms_of(term: str, level: int) -> list[str]:
     """The parts between each kind of seam, then each two neighbours as one, and last the whole."""
-    if level == len(_SEAMS) or (term.isalnum() and term[1:].islower()):
+    if term.isalnum() and term[1:].islower():
+        return [term.casefold()]
+    if level == len(_SEAMS):
         bare = (word := term.casefold()).rstrip("#+")
         return [bare, word] if 1 < len(bare) < len(word) else [word]
     parts = _SEAMS[level].split(term)
@@ -147,7 +149,8 @@ def question_keys(question: str, language: str = "english") -> Array:
         common = _COMMON.difference(map(str.lower, _CAPITALS.findall(question)))
         if any(word not in common and word not in joined for word in words):
             words = [word for word in words if word not in common]
-    keys = np.unique(np.frombuffer(keys_of(words, language), "<u8"))
-    wholes = {w: n for w, (term, n) in joined.items() if _IDENTIFIER.search(term) or not terms[1:]}
-    extra = b"".join(_keys_of(word, language) * min(2 * n, 16) for word, n in wholes.items())
-    return np.sort(np.append(keys, np.frombuffer(extra, "<u8"))) if extra else keys
+    keys = [*{*memoryview(keys_of(words, language)).cast("Q")}]
+    for word, (term, count) in joined.items():
+        if len(terms) == 1 or _IDENTIFIER.search(term):
+            keys += [*memoryview(_keys_of(word, language)).cast("Q")] * min(2 * count, 16)
+    return np.array(sorted(keys), np.uint64)

@@ -38,4 +38,4 @@ def fuse(request: Request, dense: list[Found], keyword: list[Found]) -> list[Fou
         other, rival = earned.get(found.identity, (0.0, found))
         earned[found.identity] = share + other, found if share > other else rival
     best = sorted(earned.values(), key=lambda pair: -pair[0])[: request.pool]
-    return [found._replace(score=float(score)) for score, found in best]
+    return [Found(float(score), *found[1:]) for score, found in best]
