@@ -113,6 +113,12 @@ def _first_use(path: Path, name: str, rows: int) -> float:
         return seconds(partial(docs.search, query, filter=FILTERS[name](1, rows)))
 
 
+def _first_facets(path: Path) -> float:
+    with Collection(path) as docs:
+        docs.search(_vectors(1, 0)[0])
+        return seconds(partial(docs.facets, "team"))
+
+
 def _in_new_process(work: Callable[..., float], *arguments: object) -> float:
     with ProcessPoolExecutor(1, get_context("spawn")) as pool:
         return 1000 * pool.submit(work, *arguments).result()
@@ -134,6 +140,8 @@ def _milliseconds(scratch: Path, rows: int) -> dict[str, float]:
     for name in FILTERS:
         runs = (_in_new_process(_first_use, path, name, others) for _ in range(PROCESSES))
         times[f"First search in a process, {name}"] = median(runs)
+    runs = (_in_new_process(_first_facets, path) for _ in range(PROCESSES))
+    times["First `facets` in a process, 10 values"] = median(runs)
     runs = (_in_new_process(_sync, path, folder, edition + 1) for edition in range(PROCESSES))
     times[f"Open, and sync a folder of {FILES} files of which one changed"] = median(runs)
     with Collection(path) as docs:

@@ -168,7 +168,7 @@ class Upkeep:
         hyperedges = snapshot.segments[-1]
         draft.add("postings", *span[:2], hyperedges.postings._asdict())
         draft.add("words", *span[:2], lists.words._asdict())
-        draft.add("columns", *span[:2], lists.columns.arrays())
+        draft.add("columns", *span[:2], lists.columns.arrays(span.stop))
 
         def cache() -> None:
             if segment.is_mapped(start, span):
@@ -291,7 +291,7 @@ class Upkeep:
                 changed = (Columns.of(page, slots, start.salt) for slots, page in pages)
                 kept = old.whole_columns().without(slots)
                 columns = Columns.merged([kept, piled(changed, Columns.merged)])
-            draft.add("columns", old.start, old.stop, columns.arrays())
+            draft.add("columns", old.start, old.stop, columns.arrays(old.stop))
 
         def update(tx: Transaction, header: Header) -> Header | None:
             if not _is_current(tx, header, version):

@@ -142,15 +142,22 @@ def question_keys(question: str, language: str = "english") -> Array:
     in "WHO" and "vitamin A". That ranks better, and spares walking the longest lists. A whole
     identifier counts for several times its parts, so that a text with just those cannot outrank it.
     """
-    terms = list(_terms_of(question))
-    words = list(chain.from_iterable(own for _, own in terms))
-    joined = {own[-1]: (term, len(own)) for term, own in terms if term and own[1:]}
+    pieces = question.encode(errors="replace").translate(SPACING).split()
+    words, joined = [], dict[str, tuple[str, int]]()
+    for piece in pieces:
+        if piece.isalnum() and piece[1:].islower():
+            words.append(piece.lower().decode())  # most are so plain, and this is far quicker
+            continue
+        for term, own in _terms_of(piece.decode()):
+            words += own
+            if term and own[1:]:
+                joined[own[-1]] = term, len(own)
     if language == "english":
         common = _COMMON.difference(map(str.lower, _CAPITALS.findall(question)))
-        if any(word not in common and word not in joined for word in words):
-            words = [word for word in words if word not in common]
+        rare = [word for word in words if word not in common]
+        words = rare if set(rare).difference(joined) else words
     keys = [*{*memoryview(keys_of(words, language)).cast("Q")}]
     for word, (term, count) in joined.items():
-        if len(terms) == 1 or _IDENTIFIER.search(term):
+        if len(pieces) == 1 or _IDENTIFIER.search(term):
             keys += [*memoryview(_keys_of(word, language)).cast("Q")] * min(2 * count, 16)
     return np.array(sorted(keys), np.uint64)

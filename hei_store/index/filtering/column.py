@@ -4,6 +4,7 @@ from bisect import bisect_left, bisect_right
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import suppress
+from functools import reduce
 from itertools import chain, compress, repeat, starmap
 from operator import is_not
 from typing import Any, NamedTuple
@@ -12,7 +13,7 @@ import numpy as np
 
 from hei_store.core import postings
 from hei_store.core.arrays import runs
-from hei_store.core.bitmaps import bitmap_of_all, holds, pack
+from hei_store.core.bitmaps import bitmap_of_all, holds
 from hei_store.core.postings import NO_POSTINGS, PADDING, Postings
 from hei_store.index.filtering.keys import Kind, item_kind_of, keys_of, kind_of, nearest_float
 from hei_store.model.checks import Array
@@ -20,7 +21,6 @@ from hei_store.model.filters import COMPARISONS, MISSING, Condition, canonical
 
 type Reveal = Callable[[Array], list[Any]]  # reads the field's values in the records of slots
 _CANONICAL = frozenset({str, int, float, bool, type(None)})
-_ITEMS = Kind.ITEM, Kind.LIST_ITEM  # a slot can be in several of their lists
 _REMEMBERED = 16  # conditions whose answers a column keeps
 _KEYS_PER_PROBE = 2048  # reading this many keys in order costs as much as one binary search
 
@@ -31,6 +31,7 @@ class _Run(NamedTuple):
     lists: Postings
     first: int
     stop: int
+    kind: Kind | None = None  # if the lists are all of that kind's
 
     def places(self) -> tuple[int, int]:
         return int(self.lists.offsets[self.first]), int(self.lists.offsets[self.stop])
@@ -41,6 +42,7 @@ class Column:
 
     def __init__(self, lists: dict[Kind, Postings], size: int) -> None:
         self.lists, self.size = lists, size  # every slot is under `size`
+        self.holders: dict[Kind, Array] = {}  # a bitmap for each stored kind that most slots have
         self._answers: dict[Condition, Array] = {}
         self._in_order: dict[Kind, tuple[list[Any], Postings]] = {}
         self._values = defaultdict[Kind, dict[int, Any]](dict)  # those counted so far, by key
@@ -89,23 +91,18 @@ class Column:
         return answer
 
     def _bitmap_of(self, parts: Iterable[Array | _Run]) -> Array:
-        """Where every slot has a value and a run has most of them, only the others are read."""
-        slots, others = [], []
+        """For a run that has most of a kind's slots, only the others are read."""
+        slots, bitmaps = [], []
         for part in parts:
             if isinstance(part, _Run):
                 (start, stop), every = part.places(), part.lists.slots
-                is_wide = len(every) - PADDING == self.size < 2 * (stop - start)
-                if is_wide and not any(part.lists is self.lists.get(kind) for kind in _ITEMS):
-                    others.append(
-                        bitmap_of_all([every[:start], every[stop : self.size]], self.size)
-                    )
+                if part.kind in self.holders and 2 * (stop - start) > len(every):
+                    failing = bitmap_of_all([every[:start], every[stop:-PADDING]], self.size)
+                    bitmaps.append(self.holders[part.kind][:] ^ failing)
                     continue
                 part = every[start:stop]
             slots.append(part)
-        bitmap = bitmap_of_all(slots, self.size)
-        for failing in others:
-            bitmap |= failing ^ pack(np.ones(self.size, bool))
-        return bitmap
+        return reduce(np.bitwise_or, bitmaps, bitmap_of_all(slots, self.size))
 
     def counts(self, salt: bytes, among: Array, reveal: Reveal) -> Iterator[tuple[Any, int]]:
         """Each value or list item but None, with how many of these slots have it.
@@ -132,7 +129,9 @@ class Column:
     ) -> Iterator[Array | _Run]:
         test, operand = condition.test, condition.operand
         if test == "exists":
-            yield from (_Run(of, 0, len(of.keys)) for k, of in self.lists.items() if k < Kind.ITEM)
+            yield from (
+                _Run(of, 0, len(of.keys), k) for k, of in self.lists.items() if k < Kind.ITEM
+            )
         elif test == "in":
             yield from self._equal_to(operand, kind_of, salt)
         elif test == "any":  # a single value counts as a list of one
@@ -164,7 +163,7 @@ class Column:
             known: Any = lists.keys[:] if len(lists.keys) <= _KEYS_PER_PROBE else lists.keys
             for key in keys:
                 if (i := bisect_left(known, key)) < len(known) and known[i] == key:
-                    yield _Run(lists, i, i + 1)
+                    yield _Run(lists, i, i + 1, kind)
 
     def _in_range(
         self, bounds: Sequence[tuple[str, Any]], salt: bytes, usable: Array, reveal: Reveal
@@ -173,15 +172,17 @@ class Column:
         kind = kind_of(bounds[0][1])
         if kind is Kind.INSTANT:
             lists = self.lists.get(kind, NO_POSTINGS)
-            yield _within(lists.keys, lists, [(t, keys_of(kind, [b], salt)[0]) for t, b in bounds])
+            keys = [(test, keys_of(kind, [bound], salt)[0]) for test, bound in bounds]
+            yield _Run(lists, *_within(lists.keys, keys), kind)
             return
         if kind in (Kind.NUMBER, Kind.LONG_NUMBER):
             lists, kind = self.lists.get(Kind.NUMBER, NO_POSTINGS), Kind.LONG_NUMBER
             floats = starmap(_in_floats, bounds)
             keys = [(test, keys_of(Kind.NUMBER, [near], salt)[0]) for test, near in floats]
-            yield _within(lists.keys, lists, keys)
+            yield _Run(lists, *_within(lists.keys, keys), Kind.NUMBER)
         if kind in self.lists:
-            yield _within(*self._sorted(kind, usable, reveal), bounds)
+            values, lists = self._sorted(kind, usable, reveal)
+            yield _Run(lists, *_within(values, bounds))
 
     def _sorted(self, kind: Kind, usable: Array, reveal: Reveal) -> tuple[list[Any], Postings]:
         """The distinct values of a kind that is hashed, in order, with their lists."""
@@ -193,8 +194,7 @@ class Column:
             order = sorted(range(len(values)), key=values.__getitem__)
             present = present[order]
             offsets = np.append(0, np.diff(lists.offsets)[present].cumsum()).astype(np.int64)
-            slots = np.pad(_gathered(lists, present), (0, PADDING))
-            in_order = Postings(lists.keys[present], offsets, slots)
+            in_order = Postings(lists.keys[present], offsets, _gathered(lists, present))
             self._in_order[kind] = [values[i] for i in order], in_order
         return self._in_order[kind]
 
@@ -234,13 +234,13 @@ def _in_floats(test: str, bound: Any) -> tuple[str, float]:
     return ("gt" if upwards else "lt") + ("e" if (near > bound) == upwards else ""), near
 
 
-def _within(ordered: Any, lists: Postings, bounds: Iterable[tuple[str, Any]]) -> _Run:
-    """The lists whose `ordered` values pass every comparison."""
+def _within(ordered: Any, bounds: Iterable[tuple[str, Any]]) -> tuple[int, int]:
+    """The range of the `ordered` values that pass every comparison."""
     first, stop = 0, len(ordered)
     for test, limit in bounds:
         cut = (bisect_right if test in ("gt", "lte") else bisect_left)(ordered, limit, first, stop)
         first, stop = (cut, stop) if test in ("gt", "gte") else (first, cut)
-    return _Run(lists, first, stop)
+    return first, stop
 
 
 def _gathered(lists: Postings, chosen: Array) -> Array:

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from hei_store.core.arrays import zeros
+from hei_store.core.bitmaps import bitmap_of
 from hei_store.core.postings import PADDING, Postings
 from hei_store.index.filtering.column import Column
 from hei_store.index.filtering.keys import Kind, hashes_of
@@ -97,7 +98,7 @@ class Columns(NamedTuple):
         kept = {name: column and column.without(slots) for name, column in self.by_name.items()}
         return Columns(kept, self.complete)
 
-    def arrays(self) -> dict[str, Array]:
+    def arrays(self, stop: int) -> dict[str, Array]:
         """The array `lists` has a row for each field and kind: its name, kind, keys and slots."""
         listed, arrays = [], {"complete": np.array([self.complete])}
         for name, column in self.by_name.items():
@@ -108,6 +109,8 @@ class Columns(NamedTuple):
             for kind in column.lists if column else ():
                 lists = column.whole(kind)  # type: ignore[union-attr]
                 arrays |= {f"{len(listed)} {part}": a for part, a in lists._asdict().items()}
+                if _is_common(kind, len(lists.slots) - PADDING, stop):
+                    arrays[f"{len(listed)} holders"] = bitmap_of(lists.slots[:-PADDING], stop)
                 listed.append((name, kind, len(lists.keys), len(lists.slots) - PADDING))
         return arrays | {"lists": np.array(listed, np.int64)}
 
@@ -130,7 +133,15 @@ class Columns(NamedTuple):
                     paged(f"{at} offsets", keys + 1, np.uint32, slots + 1),
                     paged(f"{at} slots", slots + PADDING, np.uint32, place.stop),
                 )
+                if _is_common(kind, slots, place.stop):
+                    words = -(-place.stop // 64)
+                    column.holders[Kind(kind)] = paged(f"{at} holders", words, np.uint64, 2**64)
         return cls(by_name, bool(database.read(blobs.read, place, "complete", bool, (1,))[0]))
+
+
+def _is_common(kind: int, slots: int, stop: int) -> bool:
+    """Whether a kind also has a bitmap of its slots. A slot can be in several lists of items."""
+    return kind < Kind.ITEM and 2 * slots > stop
 
 
 def _fields(metadatas: list[dict[str, Any]]) -> Iterator[tuple[tuple[str, ...], list[Any]]]:
