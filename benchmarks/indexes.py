@@ -11,6 +11,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import batched
 from typing import Any, NamedTuple
+from unittest.mock import patch
 
 import faiss
 import hnswlib
@@ -128,9 +129,10 @@ def build_zvec(vectors: np.ndarray) -> Tunable:
 
 def build_turbovec(vectors: np.ndarray) -> Tunable:
     """A scan of 4-bit codes. It keeps no vectors, so we score its best few exactly."""
-    index = TurboQuantIndex(vectors.shape[1], 4)
-    index.add(vectors)
-    index.prepare()
+    with patch.dict(os.environ, RAYON_NUM_THREADS="1"):  # or one query would use every core
+        index = TurboQuantIndex(vectors.shape[1], 4)
+        index.add(vectors)
+        index.prepare()
 
     def searcher(extra: int, k: int) -> Search:
         def search(query: np.ndarray) -> np.ndarray:

@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 from matplotlib.figure import Figure
 
+from benchmarks import sets
 from benchmarks.harness import Bench, Table, exact_top, recall, time_each
 from benchmarks.indexes import BUILDERS, OURS, Tunable, build_hei
 from hei_store.analysis.groups import similar_groups
@@ -15,8 +16,17 @@ from hei_store.analysis.groups import similar_groups
 TARGETS = 0.95, 0.99
 ROUNDS = 3
 PLOTTED = np.linspace(0.9, 0.992, 47)
-# Each corpus, and the other sets whose queries it is also asked. Nothing was tuned on the last.
-CORPORA = {"qqp": [], "dictionary": ["squad_questions"], "qqp_e5": [], "manuals": []}
+# A set, how many of its rows, and the other sets whose queries it is also asked. Any that the
+# folder lacks is skipped. Nothing was tuned on the manuals.
+CORPORA = [
+    ("qqp", 1000, []),
+    ("qqp", 10_000, []),
+    ("qqp", 30_000, []),
+    ("qqp+qqp_e5", 30_000, []),
+    ("qqp_mpnet", 30_000, []),
+    ("dictionary", 126_000, ["squad_questions"]),
+    ("manuals", None, []),
+]
 Curve = tuple[np.ndarray, np.ndarray]  # rising recalls, and mean microseconds a query
 
 
@@ -43,7 +53,7 @@ def _curves(
     rounds = [
         [
             [
-                time_each(index.searcher(setting, 10), queries, 0.5).mean
+                time_each(index.searcher(setting, 10), queries, 0.2).mean
                 for setting in sweep.values()
             ]
             for index, sweep in zip(every, sweeps, strict=True)
@@ -78,7 +88,7 @@ def _plot(curves: dict[str, dict[str, list[Curve]]], path: Path) -> None:
         panel.set(title=title, xlabel="recall@10", xlim=(0.9, 1), yscale="log")
         panel.set(ylabel="queries a second, one thread")
         panel.grid(alpha=0.3, which="both")
-    figure.legend(*panels[0].get_legend_handles_labels(), loc="outside upper center", ncols=5)
+    figure.legend(*panels[0].get_legend_handles_labels(), loc="outside upper center", ncols=6)
     figure.savefig(path, dpi=90)
 
 
@@ -90,22 +100,21 @@ def _beside_ours(value: float, ours: float) -> str:
 
 def run(bench: Bench) -> Iterator[Table]:
     speed = Table("Search: mean microseconds (times ours)", ["Set", "Recall", *BUILDERS])
-    builds = Table("Quickest build: seconds (times ours)", ["Set", "Rows", *BUILDERS])
+    builds = Table("Quickest build: seconds (times ours)", ["Set", *BUILDERS])
     default = Table("Default settings", ["Set", "Recall", "Worst group", "p50 / p95 / p99 ms"])
     curves = {}
-    for name, others in CORPORA.items():
-        if not (bench.vectors / f"{name}.npy").exists():
+    for name, rows, others in CORPORA:
+        if not all((bench.vectors / f"{part}.npy").exists() for part in name.split("+")):
             continue
-        corpus, indexes, seconds = bench.corpus(name), {}, {}
+        corpus = sets.of_dimension(bench, 768, rows)[1] if "+" in name else bench.corpus(name, rows)
+        name, indexes, seconds = f"{name}, {len(corpus.vectors):,}", {}, {}
         build_hei(corpus.vectors[:20_000])  # compiling is timed on its own
         for peer, variants in BUILDERS.items():
             for build in variants:
                 start = time.perf_counter()
                 indexes.setdefault(peer, []).append(build(corpus.vectors))
                 seconds[peer] = min(time.perf_counter() - start, seconds.get(peer, np.inf))
-        builds.add(
-            name, len(corpus.vectors), *(_beside_ours(s, seconds[OURS]) for s in seconds.values())
-        )
+        builds.add(name, *(_beside_ours(s, seconds[OURS]) for s in seconds.values()))
         asked = {f"{name}, {other}": bench.corpus(other).queries for other in others}
         for title, queries in ({name: corpus.queries} | asked).items():
             curves[title] = _curves(indexes, corpus.vectors, queries)
@@ -123,5 +132,5 @@ def run(bench: Bench) -> Iterator[Table]:
             default.add(title, f"{each.mean():.4f}", f"{worst:.4f}", timing.percentiles)
     if bench.plots:
         _plot(curves, bench.plots / "recall-speed.png")
-        _plot(dict([*curves.items()][:3]), bench.plots / "recall-speed-short.png")
+        _plot(dict([*curves.items()][-3:]), bench.plots / "recall-speed-short.png")
     yield from (speed, builds, default)
