@@ -195,7 +195,7 @@ class Zvec:
         self.rows.optimize()
 
     def add(self, ids: list[str], vectors: np.ndarray, texts: list[str]) -> None:
-        """It syncs only in `flush`, which is left out, as that takes many times as long."""
+        """Neither this nor Qdrant Edge is asked to flush, so their writes may not be on disk."""
         for part in batched(zip(ids, vectors, texts, strict=True), 1000, strict=False):
             self.rows.insert(
                 [zvec.Doc(n, None, {"vector": v}, {"text": t, "n": int(n)}) for n, v, t in part]
