@@ -148,8 +148,10 @@ def question_keys(question: str, language: str = "english") -> Array:
             words.append(piece.lower().decode())  # most are so plain, and this is far quicker
             continue
         for term, own in _terms_of(piece.decode()):
-            words += own
-            if term and own[1:]:
+            # In a sentence, a name such as JavaScript must not count three times.
+            is_name = len(pieces) > 1 and term.isalnum() and not _IDENTIFIER.search(term)
+            words += own[-1:] if is_name else own
+            if term and own[1:] and not is_name:
                 joined[own[-1]] = term, len(own)
     if language == "english":
         common = _COMMON.difference(map(str.lower, _CAPITALS.findall(question)))

@@ -225,6 +225,7 @@ def test_two_spellings_find_each_other(one, other):
         ("os.path", "the path of the OS", "call os.path.join(a, b)"),
         ("max_size", "the size is at its max", "self.pool_max_size = 3"),
         ("JavaScript", "Java script to run", "We use javascript"),
+        ("learn JavaScript", "Java script, Java script", "learn javascript"),
         ("wifi", "Unrelated.", "Wi-Fi-enabled"),
     ],
 )
