@@ -85,7 +85,8 @@ def _plot(curves: dict[str, dict[str, list[Curve]]], path: Path) -> None:
         for name, variants in named.items():
             rates = [1e6 / _time_at(variants, target) for target in PLOTTED]
             panel.plot(PLOTTED, rates, label=name, linewidth=3 if name == OURS else 1.3)
-        panel.set(title=title, xlabel="recall@10", xlim=(0.9, 1), yscale="log")
+        panel.set_title(title, fontsize=9)
+        panel.set(xlabel="recall@10", xlim=(0.9, 1), yscale="log")
         panel.set(ylabel="queries a second, one thread")
         panel.grid(alpha=0.3, which="both")
     figure.legend(*panels[0].get_legend_handles_labels(), loc="outside upper center", ncols=6)
