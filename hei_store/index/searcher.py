@@ -225,13 +225,11 @@ class Searcher:
 
     def _rounds(self, request: Request, allowed: Allowed, known: Statistics | None) -> list[Round]:
         if not request.offset:
-            return [self._rank(request, request.depth, allowed, known)]
-        return in_rounds(request, lambda _, depth: self._rank(request, depth, allowed, known))
+            return [self._rank(request, allowed, known)]
+        return in_rounds(request, lambda _, asked: self._rank(asked, allowed, known))
 
-    def _rank(
-        self, request: Request, depth: int, allowed: Allowed, known: Statistics | None
-    ) -> Round:
-        depth, mode, fields = min(depth, allowed.size), request.mode, request.group_by
+    def _rank(self, request: Request, allowed: Allowed, known: Statistics | None) -> Round:
+        depth, mode, fields = min(request.depth, allowed.size), request.mode, request.group_by
         vector, recall, dense, keyword = request.vector, request.recall, [], []
         if depth and vector is not None:
             if mode == "maxsim":

@@ -139,7 +139,7 @@ def question_keys(question: str, language: str = "english") -> Array:
 
     Common English words are left out, unless they are all there is or are written in capitals, as
     in "WHO" and "vitamin A". That ranks better, and spares walking the longest lists. A whole
-    identifier counts for several times its parts, so that a text with just those cannot outrank it.
+    identifier counts for several times its parts, to rank it above a text with just those.
     """
     pieces = question.encode(errors="replace").translate(SPACING).split()
     words, joined = [], dict[str, tuple[str, int]]()

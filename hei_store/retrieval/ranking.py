@@ -34,12 +34,12 @@ class Round(NamedTuple):
     keyword: list[Found]
 
 
-def in_rounds(request: Request, rank: Callable[[int, int], Round]) -> list[Round]:
-    """Call `rank` with each round's number and depth, until they cover the page or all rows."""
-    rounds, pool = [rank(0, request.depth)], request.pool
-    while pool < request.offset + request.k and max(map(len, rounds[-1])) >= pool:
-        rounds.append(rank(len(rounds), request.depth << len(rounds)))
-        pool *= 2
+def in_rounds(request: Request, rank: Callable[[int, Request], Round]) -> list[Round]:
+    """Call `rank` with each round's number and request, until they cover the page or all rows."""
+    rounds, asked = [rank(0, request)], request
+    while asked.pool < request.offset + request.k and max(map(len, rounds[-1])) >= asked.pool:
+        asked = request.in_round(len(rounds))
+        rounds.append(rank(len(rounds), asked))
     return rounds
 
 
@@ -51,10 +51,10 @@ class Rankings(NamedTuple):
     def merged(cls, parts: Sequence[Rankings], request: Request) -> Rankings:
         """What one collection of all the parts' rows would give, if no document is split."""
 
-        def merge(number: int, depth: int) -> Round:
+        def merge(number: int, asked: Request) -> Round:
             # A part that ran out of rows has fewer rounds, and its last has them all.
             each = zip(*(part.rounds[: number + 1][-1] for part in parts), strict=True)
-            return Round(*(best_distinct(chain(*rankings), depth) for rankings in each))
+            return Round(*(best_distinct(chain(*rankings), asked.depth) for rankings in each))
 
         windows = dict(chain.from_iterable(part.windows.items() for part in parts))
         return cls(in_rounds(request, merge), windows)
@@ -71,19 +71,20 @@ def best_distinct(found: Iterable[Found], k: int) -> list[Found]:
 def with_groups(ranking: list[Found], fields: Sequence[Field]) -> list[Found]:
     """A row that lacks any of the values is a group of its own."""
     rows = [found.row for found in ranking]
-    groups = zip(*(_values_of(rows, field) for field in fields), strict=True)
+    needs_metadata = any(isinstance(field, tuple) for field in fields)
+    metadatas = metadata.loads_all([row.metadata for row in rows]) if needs_metadata else []
+    groups = zip(*(_values_of(rows, metadatas, field) for field in fields), strict=True)
     return [
         Found(*found[:-1], None if None in group else group)
         for found, group in zip(ranking, groups, strict=True)
     ]
 
 
-def _values_of(rows: list[Row], field: Field) -> Iterable[Any]:
+def _values_of(rows: list[Row], metadatas: list[dict[str, Any]], field: Field) -> Iterable[Any]:
     if field is Attribute.OWNER:
         return (owners.first(row.owner) for row in rows)
     if isinstance(field, Attribute):
         return map(attrgetter(field.value[1:]), rows)
-    metadatas = metadata.loads_all([row.metadata for row in rows])
     values = (canonical(value_at(values, field)) for values in metadatas)
     return (value if value is not MISSING and value == value else None for value in values)
 
