@@ -7,6 +7,8 @@ from contextlib import suppress
 from functools import partial
 from typing import Any, Self
 
+import numpy as np
+
 from hei_store.core.snapshot import Explanation, Snapshot
 from hei_store.file.background import Background
 from hei_store.index import audit, building, learned
@@ -15,7 +17,7 @@ from hei_store.index.searcher import Searcher, Searchers
 from hei_store.index.upkeep import Upkeep
 from hei_store.model.changes import Deletion, Update, Write
 from hei_store.model.checks import Array
-from hei_store.model.config import HEIConfig
+from hei_store.model.config import MAX_DIMENSION, HEIConfig
 from hei_store.model.entries import Entry, Wanted
 from hei_store.model.errors import DamagedIndexError, InputError, NotFoundError, StorageError
 from hei_store.model.filters import And, Attribute, Condition, Field, Filter, conditions_in
@@ -189,6 +191,8 @@ class FileBackend:
             doomed = rows.numbers_where(tx, header, "source", change.replacing, change.owner)
             return writing.change(tx, header, doomed, (change.batch, change.matrix))
 
+        if count:
+            self._fit_pages(dimension)
         if self._indexes_now and (empty := self._upkeep.header_if_first_load(count)):
             admit(empty)  # so that a refusal need not wait for the learning
             header, built = building.while_writing(self._shelf, empty, change, commit)
@@ -197,6 +201,10 @@ class FileBackend:
         if header:
             self._tend(header, built, rows=count)
         return header is not None
+
+    def _fit_pages(self, dimension: int) -> None:
+        if dimension <= MAX_DIMENSION:  # or else the write is about to be refused
+            self._database.fit_pages(dimension * np.dtype(self.config.precision).itemsize)
 
     def update(self, change: Update) -> None:
         def commit(tx: Transaction, header: Header) -> Header:

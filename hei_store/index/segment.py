@@ -9,7 +9,7 @@ import numpy as np
 
 from hei_store.core import postings
 from hei_store.core.arrays import SPILL_FOLDER, piled
-from hei_store.core.learning.codes import Codes
+from hei_store.core.learning.codes import Codes, sketch
 from hei_store.core.learning.generation import Generation
 from hei_store.core.postings import Postings
 from hei_store.core.searching.bm25 import Words
@@ -170,8 +170,9 @@ class Segment:
                 block = into.part(slice(first, stop))
                 if first < start:
                     block = generation.allocate(stop - first)
-                for name, array in block._asdict().items():
+                for name, array in block.stored().items():
                     blobs.load(self._database, place, name, array)
+                sketch(block)
                 if any(block.features[:, v.columns].max() >= v.features for v in generation.views):
                     raise place.damaged("names a feature that does not exist")
                 if first < start:

@@ -207,7 +207,7 @@ class Upkeep:
         snapshot, fitted = ready.snapshot, ready.snapshot.calibration
         draft = Draft(self._shelf, start)
         draft.add("generations", 0, 0, learned.arrays_of(snapshot.generation, ready.numbers))
-        draft.add("codes", 0, snapshot.size, snapshot.codes._asdict())
+        draft.add("codes", 0, snapshot.size, snapshot.codes.stored())
         remembers = was_calibrated = False
 
         def update(tx: Transaction, header: Header) -> Header | None:
@@ -259,7 +259,7 @@ class Upkeep:
                 snapshot, segments=[Hyperedges.of(snapshot.generation, start, size, joined)]
             )
             draft = Draft(self._shelf, header)
-            draft.add("codes", sealed, size, snapshot.codes.part(slice(sealed, None))._asdict())
+            draft.add("codes", sealed, size, snapshot.codes.part(slice(sealed, None)).stored())
             self._publish_segment(
                 draft,
                 header,

@@ -51,6 +51,7 @@ class ShardFile(FileBackend):
 
     def settle(self, dimension: int | None, model: str | None) -> Terms:
         """Record the dimension and the model, where there is none yet. Return what now holds."""
+        self._fit_pages(dimension or 0)
         return self._shelf.write(catalog.record_terms, dimension, model).terms
 
     def store(self, change: Write) -> None:

@@ -14,11 +14,10 @@ from contextlib import closing
 from pathlib import Path
 
 from hei_store.storage import log, schema
-from hei_store.storage.schema import PAGE_SIZE
 
 _HEADER_SIZES = {2: 12, 5: 12, 10: 8, 13: 8}  # of a b-tree page, by its first byte
 _MOST_PAGES = 2**25  # other pages begin with a page number, whose first byte is then 0 or 1
-_LOCK_PAGE = 2**30 // PAGE_SIZE + 1  # unused, and unreadable on Windows
+_LOCK_AT = 2**30  # the page there is unused, and unreadable on Windows
 
 
 def _unallocated(page: bytes) -> range:
@@ -26,7 +25,7 @@ def _unallocated(page: bytes) -> range:
     if (header := _HEADER_SIZES.get(page[0])) is None:
         return range(0)
     cells, stop = struct.unpack_from(">HH", page, 3)
-    start = header + 2 * cells
+    start, stop = header + 2 * cells, stop or 2**16
     if not start < stop <= len(page) or page[start:stop] == bytes(stop - start):
         return range(0)
     is_sound = min(struct.unpack_from(f">{cells}H", page, header), default=stop) >= stop
@@ -37,13 +36,13 @@ def blank(path: Path, numbers: Iterable[int] | None = None) -> None:
     """Blank these pages, or all, of a file that no one else is using."""
     with path.open("r+b", buffering=0) as file:
         size, has_pointer_maps = struct.unpack(">16xH34xI", file.read(56))
-        count = file.seek(0, os.SEEK_END) // PAGE_SIZE
-        if size != PAGE_SIZE or has_pointer_maps or count >= _MOST_PAGES:
+        size = 2**16 if size == 1 else size
+        count = file.seek(0, os.SEEK_END) // size
+        if has_pointer_maps or count >= _MOST_PAGES:
             return
         for number in range(count + 1) if numbers is None else numbers:
-            if 1 < number <= count and number != _LOCK_PAGE:
-                at = file.seek((number - 1) * PAGE_SIZE)
-                if stale := _unallocated(file.read(PAGE_SIZE)):
+            if 1 < number <= count and (at := file.seek((number - 1) * size)) != _LOCK_AT:
+                if stale := _unallocated(file.read(size)):
                     file.seek(at + stale.start)
                     file.write(bytes(len(stale)))
         os.fsync(file.fileno())
@@ -54,9 +53,8 @@ def _written(frames: Path) -> list[int] | None:
     if frames.stat().st_size >= log.LIMIT:
         return None
     data = frames.read_bytes()
-    return sorted(
-        {int.from_bytes(data[at : at + 4]) for at in range(32, len(data), 24 + PAGE_SIZE)}
-    )
+    step = 24 + int.from_bytes(data[8:12])  # a frame's header, and a page
+    return sorted({int.from_bytes(data[at : at + 4]) for at in range(32, len(data), step)})
 
 
 def blank_if_last(sql: sqlite3.Connection, path: Path, opened: os.stat_result) -> None:

@@ -8,6 +8,7 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 from numpy.typing import DTypeLike
 
+from hei_store.core import packing
 from hei_store.core.arrays import Array, aligned
 from hei_store.model.errors import DamagedIndexError
 from hei_store.storage.database import Database
@@ -16,6 +17,7 @@ from hei_store.storage.disk import is_corruption
 Table = Literal["generations", "codes", "postings", "words", "columns", "calibrations", "queries"]
 _PIECE = 2**20  # bytes; small, so that loading needs little memory beyond the arrays themselves
 _SMALL_PIECE = 2**15  # for filter columns, which are read only in part
+FIRST_PARCEL = 2**62  # of the random ones; format 1's parcels are its collections' ids
 
 
 class Place(NamedTuple):
@@ -25,6 +27,10 @@ class Place(NamedTuple):
     parcel: int  # see `places`; for calibrations and queries, the collection's id
     start: int = 0
     stop: int = 0
+
+    @property
+    def is_packed(self) -> bool:
+        return self.table in ("postings", "words") and self.parcel >= FIRST_PARCEL
 
     def damaged(self, fault: str) -> DamagedIndexError:
         slots = f" for slots {self.start} to {self.stop}" if self.stop else ""
@@ -47,9 +53,11 @@ class Piece(NamedTuple):
 def pieces(place: Place, arrays: Mapping[str, Array]) -> Iterator[Piece]:
     step = _SMALL_PIECE if place.table == "columns" else _PIECE
     for name, array in arrays.items():
-        data = np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
-        for at in range(0, len(data) or 1, step):
-            yield Piece(place, name, at, len(data), data[at : at + step])
+        flat, count = np.ascontiguousarray(array).reshape(-1), step // array.itemsize
+        for first in range(0, len(flat) or 1, count):
+            part = flat[first : first + count]
+            data = packing.packed(part) if place.is_packed else part.view(np.uint8).data
+            yield Piece(place, name, first * flat.itemsize, flat.nbytes, data)
 
 
 def insert(sql: Connection, new: Iterable[Piece]) -> None:
@@ -76,6 +84,8 @@ def _joined(
         for at, size, checksum, data in sql.execute(statement, (*place[1:], name, first, stop)):
             if data is None or checksum != _checksum(place, name, at, size, data):
                 raise place.damaged(f"fails its checksum in {name}")
+            if place.is_packed and (data := packing.unpacked(data)) is None:
+                raise place.damaged(f"has a malformed piece of {name}")
             out = aligned((size,), np.uint8) if out is None else out
             if at != (filled or first) or size != len(out) or at + len(data) > size:
                 raise place.damaged(f"has the wrong length of {name}")

@@ -13,12 +13,12 @@ import threading
 import time
 import weakref
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext, suppress
+from contextlib import closing, nullcontext, suppress
 from typing import Any
 
 from hei_store.model.errors import InputError, NotFoundError, StorageError
 from hei_store.runtime import forks
-from hei_store.storage import log, schema
+from hei_store.storage import log, pages, schema
 from hei_store.storage.disk import StoreFile
 from hei_store.storage.pool import READ_CACHE_KIB, READ_TIMEOUT_MS, Connection, pool_for
 
@@ -82,7 +82,7 @@ class Database:
         self._pool.users.add(self._user)
         self._current = _Current()
         self.mapped: dict[str, tuple[str, os.stat_result]] = {}  # by kind, the cache's files in use
-        self._closed = False
+        self._closed = self._pages_are_settled = False
         self._is_old = False  # whether it has an older format, and we may not migrate it
         # So that a program which never calls `close` still leaves one whole file.
         weakref.finalize(self, self._pool.leave, self._user).atexit = self.path is not None
@@ -108,7 +108,7 @@ class Database:
         self._pool.file.may_blank = self.file.is_writable()
 
     def _start_log(self, sql: Transaction) -> None:
-        sql.execute(f"PRAGMA page_size = {schema.PAGE_SIZE}")
+        sql.execute(f"PRAGMA page_size = {pages.USUAL}")
         self._patiently(sql, "PRAGMA journal_mode = WAL")
 
     def _take(self) -> Transaction:
@@ -300,6 +300,26 @@ class Database:
                 self._current.sql = sql
 
         return self._using(fold)
+
+    def fit_pages(self, vector_bytes: int) -> None:
+        """Before a file's first vectors, give it pages that suit them."""
+
+        def grow(sql: Transaction) -> None:
+            self._current.sql = None
+            with closing(sql):
+                self._pool.disconnect()
+                pages.grow(sql, size)
+
+        if self.path and not self._pages_are_settled:
+            self.check_writable()
+            if (size := pages.size_for(vector_bytes)) > pages.USUAL and self.read(
+                pages.can_grow, size
+            ):
+                try:
+                    self._using(grow)
+                finally:
+                    self._using(self._start_log)
+            self._pages_are_settled = True
 
     def _erase_deleted_text(self) -> None:
         self._may_hold_deleted_text = False

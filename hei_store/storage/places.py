@@ -58,7 +58,7 @@ class Draft:
         """It is dropped if the generation changes from `start`'s, as clearing also makes it."""
         self._generation = start.generation
         self._shelf, self._arrays = shelf, dict[Place, Mapping[str, Array]]()
-        self.parcel = 2**62 + secrets.randbits(62)  # format 1's parcels are its collections' ids
+        self.parcel = blobs.FIRST_PARCEL + secrets.randbits(62)
         self._is_staged = False
 
     def add(self, table: Table, start: int, stop: int, arrays: Mapping[str, Array]) -> None:

@@ -7,7 +7,6 @@ from hei_store.model.errors import StorageError
 from hei_store.storage import migrations
 
 APPLICATION_ID = int.from_bytes(b"HEIs")
-PAGE_SIZE = 8192
 type Note = Literal["erased", "rewritten"]  # about the whole file; no collection is number 0
 _NOTE = "entries WHERE collection = 0 AND namespace = 'file' AND key = ?"
 

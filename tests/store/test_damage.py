@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from hei_store import Collection, StorageError
-from hei_store.storage import blobs, schema
+from hei_store.storage import blobs, pages
 from tests.store.stress import fill, ids_of
 
 TABLES = "generations", "codes", "postings", "words", "calibrations"
@@ -101,8 +101,8 @@ def test_numbers_out_of_range_reach_no_kernel_despite_a_good_checksum(
 def test_a_lost_page_of_the_index_is_reported_and_searches_go_on(indexed, expected, path):
     ((blob,),) = execute(path, f"SELECT data FROM codes {LARGEST.format('codes')}")
     content, middle = bytearray(path.read_bytes()), blob[len(blob) // 2 :][:64]
-    start = content.index(middle) // schema.PAGE_SIZE * schema.PAGE_SIZE
-    content[start : start + schema.PAGE_SIZE] = bytes(schema.PAGE_SIZE)
+    start = content.index(middle) // pages.USUAL * pages.USUAL
+    content[start : start + pages.USUAL] = bytes(pages.USUAL)
     path.write_bytes(content)
     with Collection(path) as docs:
         assert not docs.check().ok
@@ -111,7 +111,7 @@ def test_a_lost_page_of_the_index_is_reported_and_searches_go_on(indexed, expect
 
 
 def test_a_truncated_file_is_an_error_that_names_it(indexed, path):
-    path.write_bytes(path.read_bytes()[: 20 * schema.PAGE_SIZE])
+    path.write_bytes(path.read_bytes()[: 20 * pages.USUAL])
     with pytest.raises(StorageError, match=r"docs\.hei.*backup"), Collection(path) as docs:
         docs.search(indexed[0])
 

@@ -13,8 +13,7 @@ import pytest
 from hei_store import Collection, Record
 from hei_store.index import upkeep
 from hei_store.model.entries import Entry
-from hei_store.storage import blanking, log
-from hei_store.storage.schema import PAGE_SIZE
+from hei_store.storage import blanking, log, pages
 from tests.store.stress import fill, in_children
 
 SECRET, VECTOR = "marmalade", np.full(32, 1.2345, "<f4")
@@ -103,8 +102,9 @@ def numbers_in(path):
     return set(map(int, re.findall(rb"<(\d+)>", path.read_bytes())))
 
 
-@pytest.mark.parametrize("limit", [2**20, 2**30])
-def test_no_copy_is_left_in_the_pages_that_sqlite_repacked(path, monkeypatch, limit):
+@pytest.mark.parametrize(("limit", "size"), [(2**20, 2**13), (2**30, 2**13), (2**30, 2**16)])
+def test_no_copy_is_left_in_the_pages_that_sqlite_repacked(path, monkeypatch, limit, size):
+    monkeypatch.setattr(pages, "size_for", lambda _: size)
     monkeypatch.setattr(log, "LIMIT", limit)
     monkeypatch.setattr(upkeep, "FIRST_GENERATION", 10**6)
     rng, live, backup = np.random.default_rng(0), {0}, path.with_name("backup.hei")
@@ -122,8 +122,8 @@ def test_no_copy_is_left_in_the_pages_that_sqlite_repacked(path, monkeypatch, li
 
 def test_the_copies_that_compacting_leaves_are_blanked_after_the_next_write(path):
     def stale_pages():
-        pages = batched(path.read_bytes()[PAGE_SIZE:], PAGE_SIZE, strict=True)
-        return sum(bool(blanking._unallocated(bytes(page))) for page in pages)
+        later = batched(path.read_bytes()[pages.USUAL :], pages.USUAL, strict=True)
+        return sum(bool(blanking._unallocated(bytes(page))) for page in later)
 
     with Collection(path) as docs:
         keys = np.random.default_rng(0).random(6000)

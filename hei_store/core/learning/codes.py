@@ -4,8 +4,8 @@ A *frame* centres a vector on the corpus mean and rotates it, giving `y`. With t
 `q` in the same frame, every metric ranks rows by `q . y + bias`, where `bias` depends on the row
 alone. Two approximations of `y` are kept:
 
-- the **sketch**, one sign bit a coordinate, with RaBitQ's estimator and error (Gao and Long, 2024);
-- the **int8 code**, with the norm of what rounding lost, which bounds its error in the worst case.
+- the **int8 code**, with the norm of what rounding lost, which bounds its error in the worst case;
+- the **sketch**, that code's sign bits, with RaBitQ's estimator and error (Gao and Long, 2024).
 """
 
 from typing import NamedTuple
@@ -14,7 +14,7 @@ import numpy as np
 
 from hei_store.core.arrays import LINE, Array, aligned, round_up
 from hei_store.core.machine.jit import boolean, f32, f64, i32, kernel, reduction, step
-from hei_store.core.machine.simd import bit_plane, hadamard
+from hei_store.core.machine.simd import bit_plane, count_bits, hadamard
 from hei_store.core.vectors import COSINE, DOT, EUCLIDEAN, METRIC_CODES, dot, unit
 from hei_store.model.config import Metric
 
@@ -44,6 +44,10 @@ class Codes(NamedTuple):
 
     def part(self, slots: slice | Array) -> Codes:
         return Codes(*(array[slots] for array in self))
+
+    def stored(self) -> dict[str, Array]:
+        """All but the sketches, which `sketch` makes again faster than they could be read."""
+        return {name: array for name, array in self._asdict().items() if name != "sketches"}
 
     def fill(self, slots: slice | Array, source: Codes) -> None:
         for ours, theirs in zip(self, source, strict=True):
@@ -119,43 +123,51 @@ def peak(values: Array) -> float:
 
 
 @reduction
-def _spread_and_loss(y: Array, code: Array, scale: float) -> tuple[float, float]:
-    spread, loss = 0.0, 0.0
+def _loss(y: Array, code: Array, scale: float) -> float:
+    loss = 0.0
     for i in range(len(y)):
         gap = f64(y[i]) - f64(scale) * f64(code[i])
-        spread += abs(f64(y[i]))
         loss += gap * gap
-    return spread, loss
+    return loss
 
 
 @kernel
-def _encode(frame: Frame, vectors: Array, codes: Codes, work: Array, positive: Array) -> None:
-    y, width, end = work[0], work.shape[1], codes.sketches.shape[1]
+def _encode(frame: Frame, vectors: Array, codes: Codes, work: Array) -> None:
+    y = work[0]
     for row in range(len(vectors)):
-        code, sketch = codes.int8[row], codes.sketches[row]
+        code, terms = codes.int8[row], codes.terms[row]
         bias = enter_frame(frame, vectors[row], boolean(False), y, work[1])
-        energy, scale, ones = dot(y, y), peak(y) / f32(127), 0
+        energy, scale = dot(y, y), peak(y) / f32(127)
         if frame.metric == EUCLIDEAN:
             bias = -energy / 2
         inverse = f32(1) / scale
-        for i in range(width):
+        for i in range(len(y)):
             code[i] = np.rint(y[i] * inverse)
-            positive[i] = y[i] > 0
-            ones += y[i] > 0
-        spread, loss = _spread_and_loss(y, code, scale)
-        terms = codes.terms[row]
         terms[SCALE], terms[BIAS], terms[NORM] = scale, bias, energy**0.5
-        terms[RESIDUAL] = loss**0.5 + 1e-5 * energy**0.5  # the rotation rounds too
+        terms[RESIDUAL] = _loss(y, code, scale) ** 0.5 + 1e-5 * energy**0.5  # rotating rounds too
 
-        words, sign_scale = sketch.view(np.uint64), energy / spread if spread else 0.0
+
+@kernel
+def sketch(codes: Codes) -> None:
+    """Fill the sketches from the int8 codes and their terms."""
+    width, end = codes.int8.shape[1], codes.sketches.shape[1]
+    for row in range(len(codes.terms)):
+        code, terms, out = codes.int8[row], codes.terms[row], codes.sketches[row]
+        words, ones, magnitudes = out.view(np.uint64), 0, i32(0)
         for word in range(width // 64):
-            words[word] = bit_plane(positive, 64 * word, 0)
-        sketch[end - SKETCH_SCALE], sketch[end - SKETCH_BIAS] = sign_scale, bias
-        sketch[end - SKETCH_SIGNS] = 2 * ones - width
-        sketch[end - SKETCH_ERROR] = max(sign_scale * sign_scale - energy / width, 0.0) ** 0.5
+            words[word] = ~bit_plane(code, 64 * word, 7)
+            ones += count_bits(words[word])
+        for i in range(width):
+            magnitudes = i32(magnitudes + abs(i32(code[i])))
+        energy, spread = f64(terms[NORM]) ** 2, f64(terms[SCALE]) * magnitudes
+        scale = energy / spread if spread else 0.0
+        out[end - SKETCH_SCALE], out[end - SKETCH_BIAS] = scale, terms[BIAS]
+        out[end - SKETCH_SIGNS] = 2 * ones - width
+        # Where signs alone would lose almost nothing, the code's own rounding is the error.
+        out[end - SKETCH_ERROR] = max(max(scale**2 - energy / width, 0.0) ** 0.5, terms[RESIDUAL])
 
 
 def encode(frame: Frame, vectors: Array, codes: Codes) -> None:
-    """Fill the sketches, int8 codes and terms of `codes`, which has a row for each vector."""
-    width = len(frame.shuffle)
-    _encode(frame, vectors, codes, np.empty((2, width), np.float32), np.empty(width, np.uint8))
+    """Fill the int8 codes, terms and sketches of `codes`, which has a row for each vector."""
+    _encode(frame, vectors, codes, np.empty((2, len(frame.shuffle)), np.float32))
+    sketch(codes)
