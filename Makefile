@@ -39,7 +39,8 @@ lint: dev
 
 benchmark: python
 	$(call INSTALL,benchmarks)
-	$(VENV)/bin/python -m benchmarks $(VECTORS) $(SUITES) $(if $(DATA),--data $(DATA))
+	UV=$(UV) $(VENV)/bin/python -m benchmarks $(VECTORS) $(SUITES) \
+		$(if $(DATA),--data $(DATA)) $(if $(SETS),--sets $(SETS))
 
 constraints: $(filter $(OWN_UV),$(UV))
 	$(UV) pip compile pyproject.toml --quiet --universal --all-extras --upgrade --no-annotate \

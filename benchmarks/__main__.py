@@ -22,6 +22,7 @@ def main() -> None:
     parser.add_argument("--documents", type=Path, help="a folder of real documents, to index")
     parser.add_argument("--sizes", type=int, nargs="+", default=SIZES, help="rows, for scale")
     parser.add_argument("--site", type=Path, help="the HTML of python-scrapy-doc, for documents")
+    parser.add_argument("--sets", nargs="+", default=(), help="only these sets, for search")
     options = parser.parse_args()
     for unknown in set(options.suites) - set(SUITES):
         parser.error(f"there is no suite {unknown!r}")
@@ -38,6 +39,7 @@ def main() -> None:
                 options.documents,
                 options.sizes,
                 options.site,
+                options.sets,
             )
             for table in import_module(f"benchmarks.suites.{suite}").run(bench):
                 print(table, end="\n\n", flush=True)

@@ -1,6 +1,7 @@
 """What every suite needs: data, exact answers, a stopwatch and a table."""
 
 import json
+import os
 import time
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
@@ -12,6 +13,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+CORES = os.cpu_count() or 1
+K = 10  # the hits that a search asks for
 SIZES = 10_000, 1_000_000
 QUERIES = 1000  # the first rows of each set are held out as its queries
 
@@ -33,6 +36,7 @@ class Bench:
     documents: Path | None = None  # a real folder to index
     sizes: Sequence[int] = SIZES  # the rows that the `scale` suite compares
     site: Path | None = None  # the manual that the `documents` suite asks about
+    sets: Sequence[str] = ()  # those that the `search` suite runs; by default all
 
     def rows(self, count: int) -> int:
         return max(1, int(count * self.scale))
@@ -56,6 +60,21 @@ def recall(found: Iterable[Iterable[Any]], truth: Iterable[Sequence[int]]) -> fl
     """The mean share of true neighbours found. Ids may be numbers or their digits."""
     pairs = zip(found, truth, strict=False)
     return float(np.mean([len(set(map(int, a)) & set(b)) / len(b) for a, b in pairs]))
+
+
+def tied_top(vectors: np.ndarray, queries: np.ndarray) -> list[set[int]]:
+    """For each query, the rows that score at least as well as its Kth best, up to rounding."""
+    truth = []
+    for block in np.array_split(queries, max(1, len(queries) // 100)):
+        for scores in block @ vectors.T:
+            truth.append(set(np.flatnonzero(scores >= np.partition(scores, -K)[-K] - 1e-6)))
+    return truth
+
+
+def tied_recalls(found: Iterable[Iterable[Any]], truth: Iterable[set[int]]) -> np.ndarray:
+    """Each query's recall against `tied_top`, so that it is no fault to break a tie another way."""
+    pairs = zip(found, truth, strict=True)
+    return np.array([len(true.intersection(map(int, rows))) / K for rows, true in pairs])
 
 
 def seconds(work: Callable[[], object]) -> float:

@@ -1,34 +1,97 @@
-"""Our index and the peers', each behind the same two calls.
+"""Our index and the peers', each behind the same calls.
 
 Builds may use every core. Searches take one query a call, on one thread.
 """
 
+import json
 import os
 import shutil
+import subprocess
 import tempfile
 import weakref
 from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import batched
+from pathlib import Path
 from typing import Any, NamedTuple
 from unittest.mock import patch
 
 import faiss
-import hnswlib
 import numpy as np
 import zvec
 from rabitqlib import SymqgIndex
 from turbovec import TurboQuantIndex
 
+from benchmarks.harness import CORES, K, Timing, time_each
 from hei_store import HEIIndex
 
 Search = Callable[[np.ndarray], Any]  # gives the rows that it found
-CORES = os.cpu_count() or 1
+# These have no wheels for our Python, so uv gives each an environment of its own.
+ISOLATED = {"ScaNN": ("scann", "1.4.2"), "DiskANN": ("diskannpy", "0.7.0")}
 
 
 class Tunable(NamedTuple):
     settings: Sequence[Any]  # in rising order of effort
     searcher: Callable[[Any, int], Search]  # for a setting and k
+
+    def time(self, setting: Any, queries: np.ndarray, limit: float) -> Timing:
+        return time_each(self.searcher(setting, K), queries, limit)
+
+
+def _python_with(peer: str) -> list[str]:
+    uv = [os.environ.get("UV", "uv"), "run", "--quiet", "--no-project", "--isolated"]
+    return [*uv, "--python", "3.11", "--with", "==".join(ISOLATED[peer]), "python"]
+
+
+def why_unavailable(peer: str) -> str | None:
+    """Make a peer's environment, if it needs one, and say what went wrong."""
+    if peer not in ISOLATED:
+        return None
+    command = [*_python_with(peer), "-c", f"import {ISOLATED[peer][0]}"]
+    try:
+        done = subprocess.run(command, capture_output=True, text=True)
+    except OSError as error:
+        return f"cannot run uv: {error}"
+    return f"exit status {done.returncode}: {done.stderr}" if done.returncode else None
+
+
+class Worker:
+    """Like a `Tunable`, but another process builds and times it, so the pipe costs it nothing."""
+
+    def __init__(
+        self, vectors: np.ndarray, peer: str, settings: Sequence[int], **options: Any
+    ) -> None:
+        self.peer, self.settings = peer, settings
+        self._folder = Path(tempfile.mkdtemp(prefix="hei-bench-"))
+        weakref.finalize(self, shutil.rmtree, self._folder)
+        np.save(self._folder / "vectors.npy", vectors)
+        arguments = ISOLATED[peer][0], self._folder, json.dumps(options)
+        with (self._folder / "log").open("w") as log:
+            self._process = subprocess.Popen(
+                [*_python_with(peer), "-m", "benchmarks.worker", *arguments],
+                cwd=Path(__file__).parents[1],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=log,
+                text=True,
+            )
+        weakref.finalize(self, self._process.communicate)  # it ends when its input does
+        self.build_seconds: float = self._reply()
+
+    def _reply(self) -> Any:
+        if line := self._process.stdout.readline():
+            return json.loads(line)
+        log = (self._folder / "log").read_text(errors="replace")[-2000:]
+        raise RuntimeError(f"{self.peer} ended with status {self._process.wait()}:\n{log}")
+
+    def time(self, setting: int, queries: np.ndarray, limit: float) -> Timing:
+        np.save(self._folder / "queries.npy", queries)
+        print(json.dumps([setting, limit]), file=self._process.stdin, flush=True)
+        milliseconds, found = self._reply()
+        return Timing(np.array(milliseconds), found)
+
+
+Index = Tunable | Worker
 
 
 def _ladder(low: int, high: int) -> list[int]:
@@ -41,16 +104,12 @@ def build_hei(vectors: np.ndarray) -> Tunable:
     return Tunable(recalls, lambda recall, k: lambda query: index.search(query, k, recall)[0])
 
 
-def build_hnswlib(vectors: np.ndarray, degree: int) -> Tunable:
-    graph = hnswlib.Index("ip", vectors.shape[1])
-    graph.init_index(len(vectors), M=degree, ef_construction=200)
-    graph.add_items(vectors, num_threads=CORES)
+def build_scann(vectors: np.ndarray, soar: float | None) -> Worker:
+    return Worker(vectors, "ScaNN", _ladder(1, round(len(vectors) ** 0.5)), soar=soar)
 
-    def searcher(ef: int, k: int) -> Search:
-        graph.set_ef(ef)
-        return lambda query: graph.knn_query(query, k, num_threads=1)[0][0]
 
-    return Tunable(_ladder(10, 2000), searcher)
+def build_diskann(vectors: np.ndarray) -> Worker:
+    return Worker(vectors, "DiskANN", _ladder(10, 2000))
 
 
 def build_fast_scan(vectors: np.ndarray, refine: int) -> Tunable:
@@ -152,11 +211,12 @@ def flat_searcher(vectors: np.ndarray, k: int = 10) -> Search:
 
 
 OURS = "hei_store"
-BUILDERS: dict[str, list[Callable[[np.ndarray], Tunable]]] = {  # each peer is judged by its best
+BUILDERS: dict[str, list[Callable[[np.ndarray], Index]]] = {  # each peer is judged by its best
     OURS: [build_hei],
     "zvec": [build_zvec],
     "SymphonyQG": [partial(build_symphony, metric="l2", degree=degree) for degree in (32, 64)],
     "turbovec": [build_turbovec],
-    "hnswlib": [partial(build_hnswlib, degree=32)],
+    "ScaNN": [partial(build_scann, soar=soar) for soar in (None, 1.5)],
+    "DiskANN": [build_diskann],
     "FAISS fast-scan": [partial(build_fast_scan, refine=refine) for refine in (2, 4)],
 }

@@ -5,6 +5,7 @@ Stored rows are a poor guide to such questions, so these sets test whether recal
 
 import json
 import random
+from collections.abc import Iterable
 from itertools import cycle, islice
 from pathlib import Path
 from string import Formatter
@@ -96,10 +97,10 @@ def texts(name: str) -> list[str]:
     return [*map(fill, islice(cycle(question), QUERIES)), *map(fill, rng.choices(row, k=rows))]
 
 
-def embed_missing(folder: Path) -> None:
+def embed_missing(folder: Path, names: Iterable[str] = SETS) -> None:
     """Add to a folder of sets those of ours that it lacks, embedded by the default model."""
     model = LocalModel()
-    for name in SETS:
+    for name in names:
         if not (folder / f"{name}.npy").exists():
             (folder / f"{name}.json").write_text(json.dumps(written := texts(name)))
             np.save(folder / f"{name}.npy", model.embed_passages(written))
