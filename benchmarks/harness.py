@@ -100,11 +100,17 @@ class Timing(NamedTuple):
         return " / ".join(map(figure, np.percentile(self.milliseconds, [50, 95, 99])))
 
 
-def time_each(call: Callable[[Any], Any], inputs: Sequence[Any], limit: float = 4) -> Timing:
-    """Time one call an input, after a warm-up call. Stop early after `limit` seconds."""
+def time_each(
+    call: Callable[[Any], Any],
+    inputs: Sequence[Any],
+    limit: float = 4,
+    before: Callable[[Any], object] = id,
+) -> Timing:
+    """Time one call an input, but not `before`, after a warm-up. Stop after `limit` seconds."""
     call(inputs[-1])
     times, results, deadline = [], [], time.perf_counter() + limit
     for item in inputs:
+        before(item)
         start = time.perf_counter()
         results.append(call(item))
         times.append(time.perf_counter() - start)

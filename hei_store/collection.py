@@ -4,7 +4,7 @@ import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from copy import copy
-from itertools import batched
+from itertools import batched, chain
 from pathlib import Path
 from typing import Any, Self, Unpack
 
@@ -23,7 +23,6 @@ from hei_store.model.changes import Deletion, Update, Write
 from hei_store.model.checks import (
     Array,
     as_matrix,
-    as_query,
     checked_text,
     in_order,
     listed,
@@ -38,11 +37,11 @@ from hei_store.model.errors import InputError
 from hei_store.model.filters import FilterLike
 from hei_store.model.info import CollectionInfo, Report, Terms
 from hei_store.model.records import Hit, Record
-from hei_store.model.request import Options, Request, with_options
+from hei_store.model.request import Options, Request, request_for
 from hei_store.retrieval import facets
 from hei_store.runtime.threads import in_chunks
 
-_PER_THREAD = 32  # queries that a thread takes at a time
+_TOGETHER = 32  # queries that share a transaction, or a round trip to the shards
 
 
 class Collection:
@@ -141,17 +140,21 @@ class Collection:
         recall: float | None = None,
         **options: Unpack[Options],
     ) -> list[list[Hit]]:
-        """`search` for each row of a matrix, on a thread pool if the searches are long ones."""
+        """`search` for each row of a matrix, which is quicker than one call for each."""
         matrix, tree = as_matrix(vectors, self.config.metric), filters.parse(filter)
+        requests = [self._request(vector, k, tree, recall, options) for vector in matrix]
+        if not requests or self._is_unproven():
+            return [[] for _ in requests]
 
         def answer(part: slice) -> list[list[Hit]]:
-            return [self.search(vector, k, tree, recall, **options) for vector in matrix[part]]
+            return self._backend.search_many(requests[part])
 
-        if len(matrix) > _PER_THREAD:
-            self.check_model()
-            if self._backend.threads_help(self._request(matrix[0], k, tree, recall, {})):
-                return [hits for of in in_chunks(len(matrix), _PER_THREAD, answer) for hits in of]
-        return answer(slice(None))
+        if len(matrix) > _TOGETHER:
+            sample = self._request(matrix[0], k, tree, recall, {})
+            if self._backend.threads_help(sample):
+                return list(chain(*in_chunks(len(matrix), _TOGETHER, answer)))
+        starts = range(0, len(matrix), _TOGETHER)
+        return [hits for start in starts for hits in answer(slice(start, start + _TOGETHER))]
 
     def explain(
         self, vector: ArrayLike, k: int = 10, filter: FilterLike = None, recall: float | None = None
@@ -187,9 +190,7 @@ class Collection:
     ) -> Request:
         k, tree = whole_number("k", k), None if filter is None else filters.parse(filter)
         target = self.recall if recall is None else recall_target(recall)
-        if options or vector is None:
-            return with_options(vector, k, tree, target, self.config.metric, **options)
-        return Request(as_query(vector, self.config.metric), k, tree, target, pool=k, depth=k)
+        return request_for(vector, k, tree, target, self.config.metric, options)
 
     # Reading
 

@@ -18,6 +18,7 @@ from llama_index.vector_stores.chroma import ChromaVectorStore
 
 from benchmarks.harness import Bench, Corpus, Table, exact_top, figure, recall, seconds, time_each
 from hei_store.adapters import langchain, llama_index
+from hei_store.local_model import LocalModel
 
 ROWS = 100_000
 DEPTHS = 1, 10, 100
@@ -208,6 +209,10 @@ def _compare(kind: type[Driver], corpus: Corpus, scratch: Path) -> Table:
         rounds = [[time_each(r, questions, 0.5).median for r in retrievers] for _ in range(ROUNDS)]
         what = f"{'MMR' if mmr else 'Retrieve'} k={k}, median ms"
         _add_times(table, what, np.min(rounds, axis=0).tolist())
+    # An application embeds each question first, which leaves the processor's caches cold.
+    embed, retrievers = LocalModel().embed_query, [driver.retriever(10) for driver in both]
+    rounds = [[time_each(r, questions, 1, embed).median for r in retrievers] for _ in range(ROUNDS)]
+    _add_times(table, "Retrieve k=10 after the model, median ms", np.min(rounds, axis=0).tolist())
     truth = exact_top(corpus.vectors, corpus.queries)
     recalls = [recall(map(driver.retriever(10), questions), truth) for driver in both]
     table.add("Recall@10", *(f"{found:.4f}" for found in recalls), "")

@@ -1,11 +1,10 @@
-"""`HEIIndex` and `Collection` at each size and dimension, on threads, and just after installing."""
+"""`HEIIndex` and `Collection` at each size and dimension, and just after installing."""
 
 import os
 import subprocess
 import sys
 from collections.abc import Callable, Iterator
 from functools import partial
-from hashlib import sha256
 
 import numpy as np
 
@@ -15,7 +14,6 @@ from benchmarks.harness import (
     Corpus,
     Table,
     exact_top,
-    rate_on_threads,
     recall,
     seconds,
     time_each,
@@ -105,26 +103,6 @@ def _exact(corpus: Corpus, index: HEIIndex) -> Table:
     return Table(f"Exact search of {len(index):,} rows", columns, [(ours, theirs, theirs / ours)])
 
 
-def _threads(corpus: Corpus, index: HEIIndex, docs: Collection) -> Table:
-    """Hashing, which also releases the GIL, shows what two cores give a pure kernel."""
-    queries, block = np.vstack([corpus.queries] * 3), bytes(2**20)
-    exact = [partial(call, recall=1.0) for call in (docs.search, docs.search_many)]
-    table = Table(
-        f"Queries a second on {len(index):,} rows",
-        ["Interface", "One thread", "Two threads", "Gain", "One call with all"],
-    )
-    for name, search, batch, asked in (
-        ("HEIIndex", index.search, index.search, queries),
-        ("Collection", docs.search, docs.search_many, queries),
-        ("Collection, recall=1.0", *exact, queries[:200]),
-        ("Hashing 1 MB, for comparison", lambda _: sha256(block).digest(), None, queries[:300]),
-    ):
-        one, two = rate_on_threads(search, asked)
-        at_once = min(seconds(partial(batch, asked)) for _ in range(ROUNDS)) if batch else np.nan
-        table.add(name, one, two, two / one, len(asked) / at_once)
-    return table
-
-
 def _first_use(bench: Bench) -> Table:
     table = Table(
         "Load and first search, after imports: seconds", ["Rows", "After install", "Later"]
@@ -141,7 +119,4 @@ def run(bench: Bench) -> Iterator[Table]:
     corpus = bench.corpus("qqp", 100_000)
     index = HEIIndex.build(corpus.vectors)
     yield _exact(corpus, index)
-    with Collection(bench.scratch / "threads.hei") as docs:
-        load(docs, corpus)
-        yield _threads(corpus, index, docs)
     yield from _shapes(bench)

@@ -60,7 +60,7 @@ def packed(numbers: Array) -> memoryview:
 def unpacked(data: bytes) -> memoryview | None:
     """The numbers' bytes, or None if `data` is malformed."""
     words = np.frombuffer(bytearray(data + bytes(8)), np.uint64, len(data) // 8 + 1)
-    count, size, *_ = *words[:2].tolist(), 0
+    count, size = words[:2].tolist() if len(words) > 2 else (0, 0)
     if size not in (4, 8) or count > 64 * len(words):
         return None
     if not _unpack(words[2:], numbers := np.empty(count, np.uint64)):

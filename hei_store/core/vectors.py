@@ -6,7 +6,7 @@ import numpy as np
 
 from hei_store.core.arrays import LINE, Array
 from hei_store.core.machine import heap
-from hei_store.core.machine.jit import f32, f64, kernel, reduction, step
+from hei_store.core.machine.jit import f32, f64, kernel, reduction, routine, step
 from hei_store.core.machine.simd import prefetch
 from hei_store.model.checks import MAX_MAGNITUDE
 from hei_store.model.config import Metric
@@ -57,7 +57,7 @@ def _similarity(vector: Array, query: Array, query_energy: float, metric: int) -
     return product
 
 
-@kernel
+@routine
 def rank_slots(
     vectors: Array, slots: Array, query: Array, metric: int, best: Array, scores: Array
 ) -> None:
@@ -75,13 +75,21 @@ def rank_slots(
     heap.sort(scores, best)
 
 
+@kernel
+def _rank(vectors: Array, query: Array, metric: int, best: Array, scores: Array) -> None:
+    energy = dot(query, query)
+    heap.clear(scores, best)
+    for row in range(len(vectors)):
+        heap.offer(scores, best, f32(_similarity(vectors[row], query, energy, metric)), row)
+    heap.sort(scores, best)
+
+
 def rank(vectors: Array, query: Array, metric: Metric, k: int) -> tuple[Array, Array]:
     """The positions and exact scores of the `k` rows nearest to `query`, best first."""
     k = min(k, len(vectors))
     best, scores = np.empty(k, np.int64), np.empty(k, np.float32)
     if k:
-        slots = np.arange(len(vectors), dtype=np.uint32)
-        rank_slots(vectors, slots, query, METRIC_CODES[metric], best, scores)
+        _rank(vectors, query, METRIC_CODES[metric], best, scores)
     return best, scores
 
 

@@ -20,7 +20,7 @@ from hei_store.model.checks import Array
 from hei_store.model.config import MAX_DIMENSION, HEIConfig
 from hei_store.model.entries import Entry, Wanted
 from hei_store.model.errors import DamagedIndexError, InputError, NotFoundError, StorageError
-from hei_store.model.filters import And, Attribute, Condition, Field, Filter, conditions_in
+from hei_store.model.filters import And, Attribute, Condition, Field, Filter, tests_in
 from hei_store.model.info import CollectionInfo, Report, Terms
 from hei_store.model.records import Hit, Record
 from hei_store.model.request import Request
@@ -145,6 +145,11 @@ class FileBackend:
         # A reranker is slow, and while a transaction lasts the file's log can only grow.
         return pipeline.finish(request, self._read(Searcher.rankings, request))
 
+    def search_many(self, requests: list[Request]) -> list[list[Hit]]:
+        if requests[0].rerank is not None:
+            return list(map(self.search, requests))
+        return self._read(lambda searcher: list(map(searcher.search, requests)))
+
     def search_ids(self, request: Request) -> list[tuple[str, float]]:
         return self._read(Searcher.search_ids, request)
 
@@ -225,8 +230,9 @@ class FileBackend:
             return writing.change(tx, header, doomed or ()), len(doomed or ())
 
         # Load the filter columns before taking the write lock. A function runs only under it.
-        for condition in conditions_in(change.filter) if change.filter else ():
-            self.count(condition)
+        for test in tests_in(change.filter) if change.filter else ():
+            if isinstance(test, Condition):
+                self.count(test)
         header, deleted = self._mending(lambda: self._shelf.write(commit))
         self._tend(header, rows=deleted)
         return deleted

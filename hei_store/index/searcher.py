@@ -2,10 +2,10 @@
 
 import threading
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from contextlib import suppress
 from functools import partial
-from itertools import chain
+from itertools import chain, repeat
 from typing import Any, Concatenate
 
 import numpy as np
@@ -20,10 +20,10 @@ from hei_store.index.passing import passing
 from hei_store.index.version import Reader, Version
 from hei_store.model.checks import Array
 from hei_store.model.errors import DamagedIndexError
-from hei_store.model.filters import And, Attribute, Condition, Field, Filter, Not, Or
+from hei_store.model.filters import And, Attribute, Condition, Field, Filter, Not, Or, tests_in
 from hei_store.model.records import Hit, Record
 from hei_store.model.request import Request
-from hei_store.model.rows import matrix_of, records_of
+from hei_store.model.rows import as_hits, matrix_of, records_of
 from hei_store.retrieval import pipeline
 from hei_store.retrieval.ranking import (
     Found,
@@ -41,8 +41,10 @@ from hei_store.storage.catalog import Header, Shelf
 from hei_store.storage.database import Transaction
 
 LONG_TAIL = 8192  # slots
+_FILTERS_KEPT = 8
 _as_found = partial(tuple.__new__, Found)
 type Ranker = Callable[[int, Allowed], list[Found]]  # gives up to so many of these rows, best first
+type Scored[R] = tuple[list[float], list[R], Iterable[Array]]  # scores, rows, vectors; best first
 
 
 class Searchers:
@@ -148,9 +150,13 @@ class Searcher:
 
     def __init__(self, version: Version, label: str) -> None:
         self.version, self._label = version, label
+        self._filtered: dict[Filter, Allowed] = {}  # the answers to recent filters
 
     def search(self, request: Request) -> list[Hit]:
         """The whole search in one transaction, which lets it read only the final hits' windows."""
+        if request.is_plain:
+            scores, nearest, matrix = self._plain(request, rows.by_number)
+            return as_hits(nearest, matrix, scores)
         allowed = self._allowed_by(request)
         chosen = pipeline.choose(request, self._rounds(request, allowed, None))
         hits = hits_of(chosen)
@@ -160,11 +166,13 @@ class Searcher:
         return hits
 
     def search_ids(self, request: Request) -> list[tuple[str, float]]:
+        scores, found, _ = self._plain(request, rows.ids_and_vectors)
+        return [(key, score) for (key, _), score in zip(found, scores, strict=True)]
+
+    def _plain[R: tuple[Any, ...]](self, request: Request, reader: Reader[R]) -> Scored[R]:
+        assert request.vector is not None
         allowed = self._allowed_by(request)
-        if request.vector is None or not (k := min(request.k, allowed.size)):
-            return []
-        found = self._scored(request.vector, request.recall, k, allowed, rows.ids_and_vectors)
-        return [(key, score) for score, (key, _), *_ in found]
+        return self._scored(request.vector, request.recall, request.k, allowed, reader)
 
     def rankings(self, request: Request, known: Statistics | None = None) -> Rankings:
         """All that `pipeline.finish` needs. Shards must be given their joint word statistics."""
@@ -184,8 +192,14 @@ class Searcher:
 
     def allowed(self, tree: Filter | None) -> Allowed:
         """The live slots that pass a filter."""
-        live = self.version.live
-        return live if tree is None else Allowed.of(passing(self.version, tree, live.bitmap))
+        if tree is None:
+            return self.version.live
+        if (allowed := self._filtered.get(tree)) is None:
+            allowed = Allowed.of(passing(self.version, tree, self.version.live.bitmap))
+            if all(isinstance(test, Condition) for test in tests_in(tree)):
+                known = self._filtered if len(self._filtered) < _FILTERS_KEPT else {}
+                self._filtered = known | {tree: allowed}
+        return allowed
 
     def listing(self, tree: Filter | None, part: slice) -> dict[str, int]:
         return self._stamps_of(members(self.allowed(tree).bitmap)[part])
@@ -242,27 +256,27 @@ class Searcher:
         return Round(dense, keyword)
 
     def _nearest(self, query: Array, recall: float, k: int, allowed: Allowed) -> list[Found]:
-        return list(map(_as_found, self._scored(query, recall, k, allowed, rows.by_number)))
+        scored = self._scored(query, recall, k, allowed, rows.by_number)
+        return list(map(_as_found, zip(*scored, repeat(None))))
 
     def _scored[R: tuple[Any, ...]](
         self, query: Array, recall: float, k: int, allowed: Allowed, reader: Reader[R]
-    ) -> list[tuple[float, R, Array, None]]:
-        """The `k` nearest by exact score, as `Found`'s fields. A row ends in its vector."""
-        version = self.version
-        snapshot = version.loaded_snapshot or version.snapshot()
-        plan = snapshot.plan_among(allowed, query, recall)
-        shortlist = sorted(snapshot.shortlist(query, k, plan, allowed).tolist())
-        metric, ranked, step = snapshot.generation.config.metric, [], max(4096, 2 * k)
+    ) -> Scored[R]:
+        """The `k` nearest by exact score. Each row that `reader` gives ends in its vector."""
+        version, shortlist, found = self.version, [], []
+        if k := min(k, allowed.size):
+            snapshot = version.loaded_snapshot or version.snapshot()
+            plan = snapshot.plan_among(allowed, query, recall)
+            shortlist = sorted(snapshot.shortlist(query, k, plan, allowed).tolist())
+        if not shortlist:
+            return [], [], ()
+        metric, step = snapshot.generation.config.metric, max(4096, 2 * k)
         for start in range(0, len(shortlist), step):  # many copies of a row make a long shortlist
-            found = version.read(reader, shortlist[start : start + step])
+            found += version.read(reader, shortlist[start : start + step])
             matrix = matrix_of([row[-1] for row in found], version.header.vector_type)
-            best, scores = map(np.ndarray.tolist, vectors.rank(matrix, query, metric, k))
-            if len(found) > 2 * k:  # so that the hits do not keep the others' vectors in memory
-                matrix, found, best = matrix[best], [found[i] for i in best], range(k)
-            ranked += [(s, found[i], matrix[i], None) for i, s in zip(best, scores, strict=True)]
-            if start:
-                ranked = sorted(ranked, key=lambda found: -found[0])[:k]
-        return ranked
+            best, scores = vectors.rank(matrix, query, metric, k)
+            found = [found[i] for i in best.tolist()]
+        return scores.tolist(), found, matrix.take(best, 0)
 
     def _by_words(self, question: str, known: Statistics | None) -> Ranker:
         """Ranks by BM25, with this collection's own statistics unless others are given."""

@@ -1,5 +1,6 @@
 """Checks on arguments. Each returns the value in its standard form, or raises an `InputError`."""
 
+import inspect
 from collections.abc import Iterable, Mapping
 from numbers import Integral, Real
 from typing import Any
@@ -16,6 +17,7 @@ MAX_NAME_CHARACTERS = 4096  # an id, a source or a collection's name
 MAX_MAGNITUDE = 1e15  # of a coordinate, for dot and Euclidean scores to stay within float32
 _SURELY_SOUND = MAX_MAGNITUDE**2 / 2  # a squared length under this rules out any bad coordinate
 _FLOAT32 = np.dtype(np.float32)
+_vdot: Any = inspect.unwrap(np.vdot)  # without the dispatch to other kinds of array, which is slow
 
 
 def whole_number(name: str, value: object, least: int = 1) -> int:
@@ -132,7 +134,7 @@ def as_query(vector: ArrayLike, metric: str, dimension: int | None = None) -> Ar
         raise InputError(f"The query must be one vector, not an array of shape {query.shape}.")
     if dimension is not None and len(query) != dimension:
         raise MismatchError(f"The query has {len(query)} dimensions; expected {dimension}.")
-    if not np.vdot(query, query) < _SURELY_SOUND:
+    if not _vdot(query, query) < _SURELY_SOUND:
         _check_values("The query", query, metric)
     return query
 

@@ -63,7 +63,7 @@ class Not:
     child: Filter
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Predicate:
     """Any Python test of a record. It is slow: a search reads every record that it must judge."""
 
@@ -250,11 +250,11 @@ def _parse(spec: Any, depth: int) -> Filter:
     raise InputError(f"A filter must be a dict or a function, not {spec!r}.")
 
 
-def conditions_in(tree: Filter) -> list[Condition]:
+def tests_in(tree: Filter) -> list[Condition | Predicate]:
     if isinstance(tree, And | Or | Not):
         children = (tree.child,) if isinstance(tree, Not) else tree.children
-        return [condition for child in children for condition in conditions_in(child)]
-    return [tree] if isinstance(tree, Condition) else []
+        return [test for child in children for test in tests_in(child)]
+    return [tree]
 
 
 def _is_empty(tree: Filter) -> bool:

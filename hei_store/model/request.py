@@ -72,22 +72,24 @@ class Request:
     window: int = 0
     rerank: Reranker | None = None
     fetch_k: int | None = None
+    is_plain: bool = False  # whether the hits are simply the `k` rows nearest to the vector
 
     def in_round(self, number: int) -> Request:
         """The first round is the first page's search, and each next one is twice as deep."""
         return replace(self, pool=self.pool << number, depth=self.depth << number)
 
 
-def with_options(
+def request_for(
     vector: ArrayLike | None,
     k: int,
     tree: Filter | None,
     recall: float,
     metric: Metric,
-    /,
-    **options: Any,
+    options: Any,
 ) -> Request:
-    """The request for a search that gave any `Options`. A malformed one is an `InputError`."""
+    """Check a search's vector and `Options`. A malformed one is an `InputError`."""
+    if vector is not None and (not options or _only_name_the_question(options)):
+        return Request(as_query(vector, metric), k, tree, recall, k, k, is_plain=True)
     for name in options.keys() - Options.__annotations__.keys():
         raise InputError(
             f"Unknown search option {name!r}. Use {', '.join(Options.__annotations__)}."
@@ -117,6 +119,12 @@ def with_options(
         if request.offset and not chooses:
             request.pool = request.depth
     return request
+
+
+def _only_name_the_question(options: Options) -> bool:
+    """As the adapters do for a dense search."""
+    is_dense = type(mode := options.get("mode")) is str and mode == "dense"
+    return is_dense and len(options) == 1 + (type(options.get("text")) is str)
 
 
 def _check(request: Request) -> None:

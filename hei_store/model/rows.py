@@ -8,7 +8,7 @@ import numpy as np
 from hei_store.model import metadata
 from hei_store.model.checks import Array
 from hei_store.model.errors import StorageError
-from hei_store.model.records import Record
+from hei_store.model.records import Hit, Record
 
 
 class Row(NamedTuple):
@@ -52,16 +52,23 @@ def matrix_of(vectors: Sequence[bytes], stored: VectorType) -> Array:
     return np.ndarray((len(vectors), dimension), dtype, packed).astype(np.float32, copy=False)
 
 
-def decoded[R: Record](kind: type[R], rows: Sequence[Row], vectors: Iterable[Array]) -> list[R]:
-    """Rows as records, or as hits that are yet to be given their scores."""
+def _decoded[R: Record](kind: type[R], rows: Sequence[Row], vectors: Iterable[Array]) -> list[R]:
     metadatas = metadata.loads_all([row.metadata for row in rows])
+    # The vectors come last, as a matrix ends a loop slowly, with an error.
     return [
         kind(key, vector, text, values, source, position, payload, owner)
-        for (_, key, source, position, owner, _, text, payload, _), vector, values in zip(
-            rows, vectors, metadatas, strict=True
+        for (_, key, source, position, owner, _, text, payload, _), values, vector in zip(
+            rows, metadatas, vectors, strict=False
         )
     ]
 
 
+def as_hits(rows: Sequence[Row], vectors: Iterable[Array], scores: Iterable[float]) -> list[Hit]:
+    hits = _decoded(Hit, rows, vectors)
+    for hit, score in zip(hits, scores, strict=True):
+        hit.score = score
+    return hits
+
+
 def records_of(rows: Sequence[Row], stored: VectorType) -> list[Record]:
-    return decoded(Record, rows, matrix_of([row.vector for row in rows], stored))
+    return _decoded(Record, rows, matrix_of([row.vector for row in rows], stored))

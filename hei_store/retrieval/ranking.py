@@ -10,7 +10,7 @@ from hei_store.model.checks import Array
 from hei_store.model.filters import MISSING, Attribute, Field, canonical, value_at
 from hei_store.model.records import Hit, Record
 from hei_store.model.request import Request
-from hei_store.model.rows import Row, decoded
+from hei_store.model.rows import Row, as_hits
 
 
 class Found(NamedTuple):
@@ -90,7 +90,5 @@ def _values_of(rows: list[Row], metadatas: list[dict[str, Any]], field: Field) -
 
 
 def hits_of(ranking: list[Found]) -> list[Hit]:
-    hits = decoded(Hit, [found.row for found in ranking], [found.vector for found in ranking])
-    for hit, found in zip(hits, ranking, strict=True):
-        hit.score = found.score
-    return hits
+    scores, rows, vectors, _ = zip(*ranking, strict=True) if ranking else ((),) * 4
+    return as_hits(rows, vectors, scores)

@@ -166,6 +166,10 @@ class ShardedBackend:
         return _joined(self._gather(ShardFile.get, stamps, tree))
 
     def search(self, request: Request) -> list[Hit]:
+        return self.search_many([request])[0]
+
+    def search_many(self, requests: list[Request]) -> list[list[Hit]]:
+        request = requests[0]
         if request.mode == "maxsim" and set(Attribute).isdisjoint(request.group_by):
             raise InputError(
                 "A maxsim search needs each document on one shard. Make the documents the"
@@ -179,10 +183,14 @@ class ShardedBackend:
         rows = request.offset + request.pool
         if request.mode == "hybrid":  # a few more are usually in both rankings
             rows = 2 * (max(rows, request.depth) if request.group_by else rows) + 5
-        size = rows * (4 * (self._terms.dimension or 0) + _USUAL_RECORD)
+        size = len(requests) * rows * (4 * (self._terms.dimension or 0) + _USUAL_RECORD)
         # A reranker stays with its caller.
-        parts = self._gather(ShardFile.rankings, replace(request, rerank=None), known, size=size)
-        return pipeline.finish(request, Rankings.merged([*map(unpacked, parts)], request))
+        sent = [replace(asked, rerank=None) for asked in requests] if request.rerank else requests
+        answers = self._gather(ShardFile.rankings, sent, known, size=size)
+        return [
+            pipeline.finish(asked, Rankings.merged([*map(unpacked, parts)], asked))
+            for asked, *parts in zip(requests, *answers, strict=True)
+        ]
 
     def search_ids(self, request: Request) -> list[tuple[str, float]]:
         found = chain(*self._gather(ShardFile.search_ids, request))

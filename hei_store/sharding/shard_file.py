@@ -39,13 +39,13 @@ class ShardFile(FileBackend):
     def word_statistics(self, keys: Array) -> Statistics:
         return self._read(Searcher.word_statistics, keys)
 
-    def rankings(self, request: Request, known: Statistics | None) -> PackedRankings:
-        def rank(searcher: Searcher) -> PackedRankings:
+    def rankings(self, requests: list[Request], known: Statistics | None) -> list[PackedRankings]:
+        def rank(searcher: Searcher, request: Request) -> PackedRankings:
             rounds, windows = searcher.rankings(request, known)
             plain = [_packed(request.in_round(n), ranked) for n, ranked in enumerate(rounds)]
             return plain, windows, searcher.version.header.vector_type
 
-        return self._read(rank)
+        return self._read(lambda searcher: [rank(searcher, request) for request in requests])
 
     # Writing
 

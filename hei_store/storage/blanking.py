@@ -41,10 +41,11 @@ def blank(path: Path, numbers: Iterable[int] | None = None) -> None:
         if has_pointer_maps or count >= _MOST_PAGES:
             return
         for number in range(count + 1) if numbers is None else numbers:
-            if 1 < number <= count and (at := file.seek((number - 1) * size)) != _LOCK_AT:
-                if stale := _unallocated(file.read(size)):
-                    file.seek(at + stale.start)
-                    file.write(bytes(len(stale)))
+            if not 1 < number <= count or (at := file.seek((number - 1) * size)) == _LOCK_AT:
+                continue
+            if stale := _unallocated(file.read(size)):
+                file.seek(at + stale.start)
+                file.write(bytes(len(stale)))
         os.fsync(file.fileno())
 
 

@@ -14,6 +14,7 @@ import time
 import weakref
 from collections.abc import Callable, Sequence
 from contextlib import closing, nullcontext, suppress
+from functools import lru_cache
 from typing import Any
 
 from hei_store.model.errors import InputError, NotFoundError, StorageError
@@ -26,6 +27,11 @@ _WRITE_CACHE_KIB = 65_536
 _CHUNK = 500  # values in one statement; well under the lowest limit that SQLite has shipped with
 _LONG_WAIT = 30.0  # seconds, after which a writer says what it is waiting for
 _logger = logging.getLogger("hei_store")
+
+
+@lru_cache(maxsize=256)
+def _with_marks(statement: str, count: int) -> str:
+    return statement.format(",".join("?" * count))
 
 
 class Transaction(Connection):
@@ -42,6 +48,11 @@ class Transaction(Connection):
             self.execute(f"PRAGMA busy_timeout = {READ_TIMEOUT_MS * waits}")
             self.waits = waits
 
+    def finish(self) -> None:
+        """End any transaction. Unlike `rollback()`, the statement is compiled only once."""
+        if self.in_transaction:
+            self.execute("ROLLBACK")
+
     def widen_cache(self, wide: bool = True) -> None:
         """Give the rest of a large write room for the pages that it keeps going back to."""
         self.widened = wide
@@ -52,7 +63,7 @@ class Transaction(Connection):
         rows: list[Any] = []
         for start in range(0, len(values), _CHUNK):
             chunk = values[start : start + _CHUNK]
-            rows += self.execute(statement.format(",".join("?" * len(chunk))), (*fixed, *chunk))
+            rows += self.execute(_with_marks(statement, len(chunk)), (*fixed, *chunk))
         return rows
 
     def sequence_of(self, collection: int) -> int | None:
@@ -232,7 +243,7 @@ class Database:
 
     def renew(self, sql: Transaction) -> None:
         """Move a read transaction on to the latest commit."""
-        sql.rollback()
+        sql.finish()
         sql.execute("BEGIN")
         # Checked each time, since another process may migrate the file.
         is_old = self._is_old or sql.format
@@ -244,7 +255,7 @@ class Database:
         """End this thread's transaction, if any. An `error` of SQLite's is raised as our own."""
         if (sql := self._current.sql) is not None:
             try:
-                sql.rollback()
+                sql.finish()
             finally:
                 self._current.sql = None
                 self._pool.idle.append(sql)

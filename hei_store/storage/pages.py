@@ -14,8 +14,8 @@ def size_for(vector_bytes: int) -> int:
 def can_grow(sql: sqlite3.Connection, size: int) -> bool:
     """Only in a file that is quick to rewrite, and that has no vectors yet."""
     statement = (
-        "SELECT 1 FROM pragma_page_size, pragma_page_count WHERE page_size < ? AND page_count < 2048"
-        " AND NOT EXISTS (SELECT 1 FROM collections WHERE dimension)"
+        "SELECT 1 FROM pragma_page_size, pragma_page_count WHERE page_size < ?"
+        " AND page_count < 2048 AND NOT EXISTS (SELECT 1 FROM collections WHERE dimension)"
     )
     return bool(sql.execute(statement, (size,)).fetchall())
 

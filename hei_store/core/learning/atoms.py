@@ -26,7 +26,7 @@ NO_ATOMS = Atoms(np.zeros((0, 0, LINE), np.uint8), np.zeros((0, 0), np.int8))
 
 def atom_count(rows: int) -> int:
     """How many atoms suit a collection of this size."""
-    return 512 << sum(rows >= size for size in (2**16, 2**19, 2**22))
+    return 256 << sum(rows >= size for size in (2**14, 2**16, 2**19, 2**22))
 
 
 @step

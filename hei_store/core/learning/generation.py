@@ -22,7 +22,7 @@ from hei_store.core.vectors import unit
 from hei_store.model.config import HEIConfig, View
 from hei_store.runtime.threads import in_chunks
 
-TRAIN_AT = 16_384  # below this many rows a scan is as fast as hyperedges
+TRAIN_AT = 8192  # below this many rows a scan is as fast as hyperedges
 _MEAN_SAMPLE = 4096
 _CHUNK = 2048  # rows that a thread encodes at a time
 _SEED = 0x4E1

@@ -131,6 +131,7 @@ def instruction(result: Any) -> Callable[[Callable[..., Value]], Any]:
             3: lambda _, a, b: (result(a, b), generate),
             4: lambda _, a, b, c: (result(a, b, c), generate),
             5: lambda _, a, b, c, d: (result(a, b, c, d), generate),
+            6: lambda _, a, b, c, d, e: (result(a, b, c, d, e), generate),
             7: lambda _, a, b, c, d, e, f: (result(a, b, c, d, e, f), generate),
         }
         return intrinsic(typers[emit.__code__.co_argcount])

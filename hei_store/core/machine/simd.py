@@ -27,7 +27,7 @@ from hei_store.core.machine.emitter import (
 from hei_store.core.machine.jit import step
 
 TILE_ATOMS = 16  # atoms whose coordinates are interleaved in one cache line
-MOST_ALIKE = 64  # the most likeness that `damp` counts, out of 127
+MOST_ALIKE = 64  # the most likeness that damping counts, out of 127
 TILE_ROWS = 4  # rows that `activate_rows` takes at once
 _DOT_PRODUCTS = (  # a processor's feature, the instructions that a line takes, and their name
     ("+avx512vnni", 1, "llvm.x86.avx512.vpdpbusd.512"),
@@ -66,6 +66,28 @@ def lowest_bit(e: Emitter, word: Value, base: Value) -> Value:
     return e.ir.add(base, e.call("llvm.cttz.i64", I64, word, I1(1)))
 
 
+@instruction(types.int64)
+def take_eight(
+    e: Emitter, bitmap: Value, source: Value, start: Value, target: Value, kept: Value
+) -> Value:
+    """Move the slots from `source[start]` that are in the bitmap out of it, to `target[kept]` on.
+
+    Returns the new `kept`. Stores whose addresses depend on the bitmap come last, since many
+    virtual machines make each load wait for the addresses of all earlier stores.
+    """
+    slots = [e.load(e.skip(e.at(source, start), n, 4), I32) for n in range(8)]
+    held = []
+    for slot in slots:
+        at = e.skip(e.at(bitmap), e.ir.zext(e.ir.lshr(slot, I32(5)), I64), 4)
+        word, shift = e.load(at, I32), e.ir.and_(slot, I32(31))
+        e.store(e.ir.and_(word, e.ir.not_(e.ir.shl(I32(1), shift))), at)
+        held.append(e.ir.zext(e.ir.and_(e.ir.lshr(word, shift), I32(1)), I64))
+    for slot, is_held in zip(slots, held, strict=True):
+        e.store(slot, e.at(target, kept))
+        kept = e.ir.add(kept, is_held)
+    return kept
+
+
 def bits_of(e: Emitter, block: Value, bit: Value) -> Value:
     masked = e.ir.and_(block, e.spread(e.ir.trunc(e.ir.shl(I64(1), bit), I8), LINE))
     return e.ir.bitcast(e.ir.icmp_unsigned("!=", masked, block.type(None)), I64)
@@ -102,25 +124,27 @@ def count_at_least(values: Array, count: int, least: float) -> int:
     return reached
 
 
-@instruction(types.void)
-def damp(e: Emitter, levels: Value, likeness: Value, most: Value, share: Value) -> None:
-    """Set `levels[1]` to `levels[0] - share * likeness / 128`, or to 0 where that exceeds `most`.
+@instruction(types.uint64)
+def damped_between(
+    e: Emitter, levels: Value, likeness: Value, at: Value, share: Value, least: Value, most: Value
+) -> Value:
+    """A bit for each of 64 levels that `share * likeness / 128` leaves from `least` to `most`.
 
-    Levels are unsigned bytes, and stop at 0. Likeness is clipped to between 0 and `MOST_ALIKE`.
+    Levels and both bounds are unsigned bytes. Likeness is clipped to between 0 and `MOST_ALIKE`.
     """
-    line, words = Vector(I8, LINE), Vector(I16, LINE)
-    most, share = e.spread(e.ir.trunc(most, I8), LINE), e.spread(e.ir.trunc(share, I16), LINE)
-    with cgutils.for_range(e.ir, e.ir.udiv(e.length(levels, 1), I64(LINE))) as loop:
-        own, like, out = (
-            e.skip(start, loop.index, LINE)
-            for start in (e.at(levels), e.at(likeness), e.at(levels, 1))
-        )
-        own, like = e.load(own, line), e.load(like, line)
-        like = e.call("llvm.smin.v64i8", line, like, line([MOST_ALIKE] * LINE))
-        like = e.ir.zext(e.call("llvm.smax.v64i8", line, like, line(None)), words)
-        loss = e.ir.lshr(e.ir.mul(like, share), words([7] * LINE))
-        left = e.ir.trunc(e.call("llvm.usub.sat.v64i16", words, e.ir.zext(own, words), loss), line)
-        e.store(e.ir.select(e.ir.icmp_unsigned(">", own, most), line(None), left), out)
+    line, words = Vector(I8, LINE), Vector(I16, LINE // 2)
+    own, like = (e.load(e.at(of, at), line) for of in (levels, likeness))
+    like = e.call("llvm.smin.v64i8", line, like, line([MOST_ALIKE] * LINE))
+    like = e.ir.bitcast(e.call("llvm.smax.v64i8", line, like, line(None)), words)
+    share, low = e.spread(e.ir.trunc(share, I16), LINE // 2), words([255] * (LINE // 2))
+    # Even and odd bytes are multiplied where they lie, and each product fits in 14 bits.
+    even = e.ir.lshr(e.ir.mul(e.ir.and_(like, low), share), words([7] * (LINE // 2)))
+    odd = e.ir.mul(e.ir.lshr(like, words([8] * (LINE // 2))), e.ir.add(share, share))
+    loss = e.ir.bitcast(e.ir.or_(even, e.ir.and_(odd, e.ir.not_(low))), line)
+    left = e.call("llvm.usub.sat.v64i8", line, own, loss)
+    least, most = (e.spread(e.ir.trunc(bound, I8), LINE) for bound in (least, most))
+    within = e.ir.and_(e.ir.icmp_unsigned(">=", left, least), e.ir.icmp_unsigned("<=", left, most))
+    return e.ir.bitcast(within, I64)
 
 
 @instruction(types.void)

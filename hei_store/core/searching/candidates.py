@@ -6,7 +6,7 @@ import numpy as np
 
 from hei_store.core.arrays import Array
 from hei_store.core.machine.jit import i64, step, u64
-from hei_store.core.machine.simd import copy_line, lowest_bit, prefetch
+from hei_store.core.machine.simd import copy_line, lowest_bit, prefetch, take_eight
 from hei_store.core.postings import NO_POSTINGS, PADDING
 from hei_store.core.searching.narrowing import CHUNK, Funnel
 
@@ -24,13 +24,12 @@ NO_LISTS = PairLists(np.zeros(0, np.uint32), NO_POSTINGS.slots)
 @step
 def take_unseen(funnel: Funnel, postings: int) -> int:
     """Make candidates of those of the postings at hand that are allowed and new."""
-    source, slots, unseen, kept = funnel.slots[1], funnel.slots[0], funnel.unseen, u64(0)
-    for p in range(u64(postings)):
-        slot = u64(source[p])
-        word, bit = unseen[slot >> u64(6)], u64(1) << (slot & u64(63))
-        unseen[slot >> u64(6)], slots[kept] = word & ~bit, slot
-        kept += u64((word & bit) != 0)
-    return i64(kept)  # type: ignore[no-any-return]
+    source, kept = funnel.slots[1], 0
+    for p in range(u64(postings), u64(postings + 7)):
+        source[p] = source[0]  # a repeat, which is not taken
+    for start in range(0, postings, 8):
+        kept = take_eight(funnel.unseen, source, start, funnel.slots[0], kept)
+    return kept
 
 
 @step
@@ -71,21 +70,29 @@ def count_postings(keys: Array, segments: tuple[PairLists, PairLists]) -> int:
 
 
 @step
+def _span(directory: Array, key: int) -> tuple[int, int]:
+    """Where a key's list starts, and its length."""
+    return i64(directory[key]), i64(directory[key + u64(1)]) - i64(directory[key])
+
+
+@step
 def copy_lists(
     keys: Array, segments: tuple[PairLists, PairLists], out: Array, most: int
 ) -> tuple[int, int]:
     """Copy posting lists until `most` slots are held. Return the slots and the keys used."""
-    count = 0
-    for used in range(len(keys)):
-        key = u64(keys[used])
-        for directory, slots in segments:
-            if len(directory):
-                start = i64(directory[key])
-                length = i64(directory[key + u64(1)]) - start
+    total, used, count = 0, 0, 0
+    while used < len(keys) and total < most:
+        for directory, _ in segments:
+            total += _span(directory, keys[u64(used)])[1] if len(directory) else 0
+        used += 1
+    for directory, slots in segments:
+        if len(directory):
+            following = _span(directory, keys[0])
+            for n in range(u64(1), u64(used + 1)):  # a span is read one copy ahead
+                start, length = following
+                following = _span(directory, keys[min(n, u64(used - 1))])
                 copy_line(out, count, slots, start)
                 for done in range(PADDING, length, PADDING):
                     copy_line(out, count + done, slots, start + done)
                 count += length
-        if count >= most:
-            return count, used + 1
-    return count, len(keys)
+    return count, used

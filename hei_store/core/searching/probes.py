@@ -23,7 +23,7 @@ from hei_store.core.machine.simd import (
     at_least,
     count_at_least,
     count_bits,
-    damp,
+    damped_between,
     lowest_bit,
     prefetch,
     prefetch_row,
@@ -42,9 +42,10 @@ class ProbeSpace(NamedTuple):
     """Room to choose one query's pairs."""
 
     activations: Array  # int32 (atoms,)
-    levels: Array  # uint8 (2, atoms): each atom's own, and damped by one stronger atom
+    levels: Array  # uint8 (atoms,)
     strong: Array  # uint16 (atoms,): atoms that can lead a pair
     masks: Array  # uint64 (2, room): sets of 64 partners, and `leader << 32 | first partner`
+    partners: Array  # uint64 (atoms / 64,): a bitmap of one leader's
     keys: Array  # uint32 (room,)
 
 
@@ -57,9 +58,10 @@ def probe_space(atoms: int) -> ProbeSpace:
     room = MAX_PROBES + atoms if atoms else 0
     return ProbeSpace(
         aligned((atoms,), np.int32),
-        aligned((2, atoms), np.uint8),
+        aligned((atoms,), np.uint8),
         aligned((atoms,), np.uint16),
         aligned((2, room), np.uint64),
+        aligned((atoms // 64,), np.uint64),
         aligned((room,), np.uint32),
     )
 
@@ -79,8 +81,8 @@ def _mean_of_strongest(levels: Array) -> float:
 
 @step
 def activate(atoms: Atoms, query: Query, space: ProbeSpace) -> Activation:
-    """Fill `space.levels[0]`."""
-    code, raw, levels = query.space.bytes[0], space.activations, space.levels[0]
+    """Fill `space.levels`."""
+    code, raw, levels = query.space.bytes[0], space.activations, space.levels
     activate_one(atoms.tiles, code, raw)
     offset, top = code_offset(code), i32(1)
     for a in range(len(raw)):
@@ -100,7 +102,7 @@ def _share(level: int) -> int:
 
 @step
 def _damped(atoms: Atoms, levels: Array, leader: int, partner: int) -> int:
-    """What `simd.damp` leaves of one partner's level, or less than 0 in place of 0."""
+    """What damping leaves of one partner's level, or less than 0 in place of 0."""
     like = min(max(i64(atoms.gram[u64(leader), u64(partner)]), 0), MOST_ALIKE)
     return i64(levels[u64(partner)]) - (like * _share(i64(levels[u64(leader)])) >> 7)  # type: ignore[no-any-return]
 
@@ -111,7 +113,7 @@ def best_promise(atoms: Atoms, space: ProbeSpace, features: Array) -> int:
 
     Only the pairs of its strongest atom are tried. They nearly always include the best.
     """
-    levels, strongest, left = space.levels[0], 0, 0
+    levels, strongest, left = space.levels, 0, 0
     for atom in features:
         strongest = max(strongest, i64(levels[u64(atom)]) << 16 | i64(atom))
     leader = strongest & 0xFFFF
@@ -129,19 +131,38 @@ def add_own_pair(atoms: Atoms, query: Query, space: ProbeSpace, pairs: int, floo
     first = first_pick(space.activations, query.space.bytes[0])
     second = next_pick(atoms, space.activations, first)
     space.keys[pairs] = pair_key(first, second)
-    left = _damped(atoms, space.levels[0], first, second)
-    return pairs + int(left < max(floor - i64(space.levels[0, first]), 1))
+    left = _damped(atoms, space.levels, first, second)
+    return pairs + int(left < max(floor - i64(space.levels[first]), 1))
 
 
 @step
 def _list_leaders(space: ProbeSpace, floor: int) -> int:
     count = u64(0)
     for start in range(0, len(space.strong), 64):
-        bits = at_least(space.levels[0], start, (floor + 1) >> 1)
+        bits = at_least(space.levels, start, (floor + 1) >> 1)
         while bits:
             space.strong[count] = lowest_bit(bits, start)
             bits, count = bits & (bits - u64(1)), count + u64(1)
     return i64(count)  # type: ignore[no-any-return]
+
+
+@step
+def _mark_partners(atoms: Atoms, space: ProbeSpace, leader: int, floor: int, ceiling: int) -> bool:
+    """Fill `space.partners` with the weaker atoms that `pairs_between` wants, if there can be any.
+
+    Of two atoms at the same level, the later leads.
+    """
+    levels, likeness, level = space.levels, atoms.gram[leader], i64(space.levels[leader])
+    least, most, share = max(floor - level, 1), min(ceiling - level - 1, 255), _share(level)
+    if least > most:
+        return False
+    for word in range(len(space.partners)):
+        start, lower = 64 * word, (u64(1) << u64(leader & 63)) - u64(1)
+        earlier = ~u64(0) if word < leader >> 6 else lower * u64(word == leader >> 6)
+        stronger = at_least(levels, start, level + 1) | at_least(levels, start, level) & ~earlier
+        within = damped_between(levels, likeness, start, share, least, most)
+        space.partners[word] = within & ~stronger
+    return True
 
 
 @step
@@ -153,35 +174,29 @@ def pairs_between(
     Returns how many, or -1 if there are more than `MAX_PROBES`. Their entries in the segments'
     `directories` start loading meanwhile.
     """
-    levels, damped = space.levels[0], space.levels[1]
     masks, origins = space.masks[0], space.masks[1]
     leaders, listed, pairs = space.strong[: _list_leaders(space, floor)], u64(0), 0
     for i in range(-_ROWS_AHEAD, len(leaders)):
         if i + _ROWS_AHEAD < len(leaders):
             prefetch_row(atoms.gram, leaders[i + _ROWS_AHEAD])
-        if i < 0:
+        if i < 0 or not _mark_partners(atoms, space, i64(leaders[i]), floor, ceiling):
             continue
-        leader = leaders[i]
-        level = i64(levels[leader])
-        damp(space.levels, atoms.gram[leader], level, _share(level))
-        least, most = max(floor - level, 1), max(ceiling - level, 1)
-        for start in range(0, len(levels), 64):
-            bits = at_least(damped, start, least) & ~at_least(damped, start, most)
-            masks[listed], origins[listed] = bits, u64(leader) << u64(32) | u64(start)
+        for word in range(len(space.partners)):
+            bits = space.partners[word]
+            masks[listed], origins[listed] = bits, u64(leaders[i]) << u64(32) | u64(64 * word)
             listed += u64(bits != 0)
             pairs += count_bits(bits)
         if pairs > MAX_PROBES:
             return -1
     # One flat loop, as a loop for each mask would be mispredicted each time.
-    at, kept, bits = u64(0), u64(0), masks[0]
-    for _ in range(pairs):
+    at, bits = u64(0), masks[0]
+    for pair in range(pairs):
         leader, partner = origins[at] >> u64(32), lowest_bit(bits, origins[at] & u64(0xFFFF))
-        space.keys[kept] = key = pair_key(leader, partner)
+        space.keys[pair] = key = pair_key(leader, partner)
         for directory in directories:
             if len(directory):
                 prefetch(directory, key, 0)
-        kept += u64((levels[partner] < levels[leader]) | (partner < leader))  # once for a tie
         bits &= bits - u64(1)
         following, done = masks[at + u64(1)], u64(bits == 0)
         at, bits = at + done, bits | (following & (u64(0) - done))
-    return i64(kept)  # type: ignore[no-any-return]
+    return pairs
