@@ -8,13 +8,13 @@ import os
 import re
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import astuple, replace
+from functools import partial
 from itertools import chain
 from pathlib import Path
 from typing import Any, NoReturn, Self
 
 import ray
 
-from hei_store.core.searching.bm25 import Statistics
 from hei_store.core.snapshot import Explanation
 from hei_store.index import wording
 from hei_store.model.changes import Deletion, Update, Write
@@ -30,7 +30,8 @@ from hei_store.retrieval import pipeline
 from hei_store.retrieval.ranking import Rankings
 from hei_store.sharding import calls
 from hei_store.sharding.coordinator import SUFFIX, Coordinator
-from hei_store.sharding.shard_file import ShardFile, unpacked
+from hei_store.sharding.shard_file import PackedRankings, ShardFile, unpacked
+from hei_store.sharding.vocabulary import Vocabulary, joint
 
 _RemoteCoordinator = ray.remote(Coordinator)
 _USUAL_RECORD = 1500  # bytes beside its vector
@@ -53,7 +54,7 @@ class ShardedBackend:
         self.path: Path | None = Path(self._folder).parent
         self.label = f"Collection {self._folder}"
         self.bulk_loads: list[None] = []
-        self.config = self._attach(count, config)
+        self.config, self._vocabulary = self._attach(count, config), Vocabulary()
 
     def _attach(self, count: int | None, creating: HEIConfig | None) -> HEIConfig:
         self._coordinator = calls.named(
@@ -68,7 +69,8 @@ class ShardedBackend:
 
     def __getstate__(self) -> dict[str, Any]:
         """Without the actors: a worker loads its arguments before it can join the cluster."""
-        return vars(self) | {"bulk_loads": [], "_coordinator": None, "_shards": None}
+        fresh = {"bulk_loads": [], "_vocabulary": Vocabulary()}
+        return vars(self) | fresh | {"_coordinator": None, "_shards": None}
 
     def __copy__(self) -> Self:
         twin = object.__new__(type(self))
@@ -175,22 +177,32 @@ class ShardedBackend:
                 "A maxsim search needs each document on one shard. Make the documents the"
                 " records' sources, and leave group_by out."
             )
-        known = None
-        if request.text is not None and request.mode in ("keyword", "hybrid"):
-            keys = wording.question_keys(request.text, self.config.language)
-            counted = self._gather(ShardFile.word_statistics, keys)
-            known = Statistics(*map(sum, zip(*counted, strict=True)))  # type: ignore[arg-type]
-        rows = request.offset + request.pool
-        if request.mode == "hybrid":  # a few more are usually in both rankings
-            rows = 2 * (max(rows, request.depth) if request.group_by else rows) + 5
-        size = len(requests) * rows * (4 * (self._terms.dimension or 0) + _USUAL_RECORD)
-        # A reranker stays with its caller.
-        sent = [replace(asked, rerank=None) for asked in requests] if request.rerank else requests
-        answers = self._gather(ShardFile.rankings, sent, known, size=size)
+        answers = self._rankings(requests)
         return [
             pipeline.finish(asked, Rankings.merged([*map(unpacked, parts)], asked))
             for asked, *parts in zip(requests, *answers, strict=True)
         ]
+
+    def _rankings(self, requests: list[Request]) -> list[list[PackedRankings]]:
+        """Each shard's, with keywords weighed by the statistics of all shards together."""
+        request = requests[0]
+        rows = request.offset + request.pool
+        if request.mode == "hybrid":  # a few more are usually in both rankings
+            rows = 2 * (max(rows, request.depth) if request.group_by else rows) + 5
+        size = len(requests) * rows * (4 * (self._terms.dimension or 0) + _USUAL_RECORD)
+        if request.rerank is not None:  # it stays with its caller
+            requests = [replace(asked, rerank=None) for asked in requests]
+        if request.text is None or request.mode not in ("keyword", "hybrid"):
+            return self._gather(ShardFile.rankings, requests, None, size=size)
+        keys, answers = wording.question_keys(request.text, self.config.language), ()
+        if guess := self._vocabulary.guess(keys, partial(self._gather, ShardFile.vocabulary)):
+            both = self._gather(ShardFile.rankings_and_statistics, requests, guess, keys, size=size)
+            answers, counted = zip(*both, strict=True)
+        else:
+            counted = tuple(self._gather(ShardFile.word_statistics, keys))
+        if self._vocabulary.confirm(guess, known := joint(counted)):
+            return list(answers)
+        return self._gather(ShardFile.rankings, requests, known, size=size)
 
     def search_ids(self, request: Request) -> list[tuple[str, float]]:
         found = chain(*self._gather(ShardFile.search_ids, request))

@@ -5,6 +5,9 @@ from contextvars import ContextVar
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
+from hei_store.core.postings import NO_POSTINGS
 from hei_store.core.searching.bm25 import Statistics
 from hei_store.embedding.vectors import NO_VECTOR
 from hei_store.file.backend import FileBackend
@@ -18,6 +21,7 @@ from hei_store.model.records import Record
 from hei_store.model.request import Request
 from hei_store.model.rows import Row, VectorType, matrix_of
 from hei_store.retrieval.ranking import Found, Rankings, Round
+from hei_store.sharding.vocabulary import Counted
 from hei_store.storage import catalog, rows
 
 _LEAVING = "sharding/leaving"  # ids that a write in progress is putting on another shard
@@ -46,6 +50,19 @@ class ShardFile(FileBackend):
             return plain, windows, searcher.version.header.vector_type
 
         return self._read(lambda searcher: [rank(searcher, request) for request in requests])
+
+    def rankings_and_statistics(
+        self, requests: list[Request], guess: Statistics, keys: Array
+    ) -> tuple[list[PackedRankings], Statistics]:
+        return self._read(lambda it: (self.rankings(requests, guess), it.word_statistics(keys)))
+
+    def vocabulary(self) -> Counted:
+        def count(searcher: Searcher) -> Counted:
+            lists = [NO_POSTINGS, *(part.postings for part in searcher.version.words()[0])]
+            keys = np.unique(np.concatenate([postings.keys for postings in lists]))
+            return keys, searcher.word_statistics(keys)
+
+        return self._read(count)
 
     # Writing
 

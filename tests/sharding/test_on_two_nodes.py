@@ -40,7 +40,7 @@ from hei_store.adapters.langgraph import HEIStore
 from hei_store.analysis import evaluate
 from hei_store.model.batches import Batch
 from hei_store.model.entries import Entry, OutdatedError
-from hei_store.sharding import calls
+from hei_store.sharding import calls, vocabulary
 from hei_store.sharding.layout import Folder, home_of
 from tests.formats import released
 from tests.langchain.models import Model
@@ -137,6 +137,23 @@ def test_exact_searches_equal_a_single_files(twins):
     assert sharded.search_ids(query, recall=1.0) == single.search_ids(query, recall=1.0)
     assert sharded.search_many(QUERIES, 3, recall=1.0) == single.search_many(QUERIES, 3, recall=1.0)
     assert sharded.explain(QUERIES[0], filter={"year": 2001}).matching == 24
+
+
+def test_a_keyword_search_takes_one_round_trip_until_the_words_change(twins):
+    sharded, single = twins
+
+    def trips(text):
+        with patch.object(calls, "results", wraps=calls.results) as results:
+            hits = sharded.search(QUERIES[0], text=text, recall=1.0)
+        assert hits == single.search(QUERIES[0], text=text, recall=1.0)
+        return results.call_count
+
+    for rewritten in ("w3 w3", "v5 v5"):  # the second changes neither the rows nor the words' total
+        for store in twins:
+            store.upsert(["0"], ONE, [rewritten])
+        assert trips("w3 v5") == 2
+        assert [trips("w3") for _ in range(vocabulary.PATIENCE + 2)][-1] == 1
+        assert trips("v5 unheard w1") == trips("") == 1
 
 
 def test_other_reads_and_writes_equal_a_single_files(twins):
