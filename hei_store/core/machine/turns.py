@@ -5,14 +5,21 @@ than a whole search. If the holder is only passing from one search to its next, 
 to wait for it in the kernel. This is a hint: races on it cost time, never correctness.
 """
 
+import sys
+
 import numpy as np
 
 from hei_store.core.arrays import Array, aligned
 from hei_store.core.machine.jit import step
 from hei_store.core.machine.simd import reread
 
-BETWEEN = aligned((1,), np.int64)  # names the thread that is between two searches, or is 0
+_BETWEEN = aligned((1,), np.int64)  # names the thread that is between two searches, or is 0
 _PATIENCE = 30_000  # reads, which take several microseconds
+
+
+def between() -> Array:
+    """The word that threads take turns by. Without a GIL each has its own, and never waits."""
+    return _BETWEEN if sys._is_gil_enabled() else aligned((1,), np.int64)
 
 
 @step

@@ -69,7 +69,7 @@ class Scratch(NamedTuple):
     query: QuerySpace
     probes: ProbeSpace
     funnel: Funnel
-    between: Array  # `turns.BETWEEN`, which all threads share
+    between: Array  # from `turns.between`
 
 
 class _Search(NamedTuple):
@@ -87,7 +87,7 @@ class _Search(NamedTuple):
 
 def scratch(width: int, atoms: int, slots: int, k: int) -> Scratch:
     funnel = narrowing.funnel(slots, k)
-    return Scratch(query_space(width), probes.probe_space(atoms), funnel, turns.BETWEEN)
+    return Scratch(query_space(width), probes.probe_space(atoms), funnel, turns.between())
 
 
 NO_VECTORS = np.zeros((0, 0), np.float32)
