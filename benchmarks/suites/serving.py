@@ -185,6 +185,18 @@ def _write(folder: Path, path: Path, size: int, count: int) -> tuple[np.ndarray,
     return 1000 * np.array(times), longest[0], steps
 
 
+def _bare_syncs(path: Path, count: int) -> np.ndarray:
+    """The ms to write as much as one small commit to a plain file and sync it, each time."""
+    block = os.urandom(40_000)
+    with path.open("wb", buffering=0) as file:
+
+        def commit(n: int) -> None:
+            os.pwrite(file.fileno(), block, n % 200 * len(block))
+            os.fdatasync(file.fileno())
+
+        return time_each(commit, range(count), np.inf).milliseconds
+
+
 def _under_writes(bench: Bench, rows: Rows, path: Path, size: int) -> Table:
     marker, count = bench.scratch / "writing", bench.rows(WRITES)
     with ProcessPoolExecutor(1, get_context("spawn")) as pool:
@@ -199,9 +211,11 @@ def _under_writes(bench: Bench, rows: Rows, path: Path, size: int) -> Table:
     table = Table(
         f"{count:,} single writes that replace rows among {size:,}", ["Measure", "Result"]
     )
-    spread = " / ".join(map(figure, np.percentile(times, [50, 99, 99.9, 100])))
-    table.add("A write, ms: p50 / p99 / p99.9 / slowest", spread)
-    table.add("Writes that took over 50 ms", int((times > 50).sum()))
+    bare = _bare_syncs(bench.scratch / "bare", count)
+    for what, each in {"A write": times, "As many bare syncs of the disk": bare}.items():
+        spread = " / ".join(map(figure, np.percentile(each, [50, 99, 99.9, 100])))
+        table.add(f"{what}, ms: p50 / p99 / p99.9 / slowest", spread)
+        table.add("Of those, over 50 ms", int((each > 50).sum()))
     table.add(
         "Another process's search, p99 ms: quiet / meanwhile", f"{figure(quiet)} / {figure(busy)}"
     )

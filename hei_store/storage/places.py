@@ -13,13 +13,13 @@ from itertools import chain
 
 from hei_store.model.checks import Array
 from hei_store.model.errors import HEIError
-from hei_store.runtime.threads import pause
+from hei_store.runtime.threads import is_background, pause
 from hei_store.storage import blobs, catalog
 from hei_store.storage.blobs import Piece, Place, Table
 from hei_store.storage.catalog import Header, Shelf
 from hei_store.storage.database import Transaction
 
-STEP = 2**21  # bytes that one transaction writes or deletes
+STEP = 2**22  # bytes, about the most that one transaction writes or deletes
 ABANDONED_AFTER = 600  # seconds without a transaction, after which a draft is garbage
 # A row's `touched` is null once it is published, 0 for garbage, and otherwise a draft's last time.
 _OURS = "collection = ? AND parcel = ? AND touched > 0"
@@ -90,7 +90,7 @@ class Draft:
         published = False
         try:
             size = sum(array.nbytes for of in self._arrays.values() for array in of.values())
-            for pieces in _in_steps(self._pieces()) if size > 2 * STEP else ():
+            for pieces in _in_steps(self._pieces()) if size > _step() else ():
                 pause()
                 if not self._shelf.write(self._stage, pieces):
                     return False
@@ -126,11 +126,16 @@ class Draft:
         return touched == len(self._arrays)
 
 
+def _step() -> int:
+    """Less in the background, where a small write may be waiting for the lock."""
+    return STEP // 8 if is_background() else STEP
+
+
 def _in_steps(pieces: Iterator[Piece]) -> Iterator[list[Piece]]:
     step, size = [], 0
     for piece in pieces:
         step.append(piece)
-        if (size := size + len(piece.data)) >= STEP:
+        if (size := size + len(piece.data)) >= _step() // 2:
             yield step
             step, size = [], 0
     yield step
@@ -152,7 +157,7 @@ def _garbage(tx: Transaction, header: Header, before: float) -> list[Place]:
 def _sweep_some(tx: Transaction, header: Header, before: float) -> None:
     statement = "UPDATE places SET touched = 0 WHERE collection = ? AND touched <= ?"
     tx.execute(statement, (header.id, before))
-    room = 2 * STEP
+    room = _step()
     for place in _garbage(tx, header, 0):
         if (room := room - blobs.delete(tx, place, room)) <= 0:
             return

@@ -43,7 +43,7 @@ def as_if_large():
         patch.object(segment, "MAP_FROM", 1),
         patch.object(segment, "SPILL_FROM", 1),
         patch.object(arrays, "SPILL_FROM", 2**14),
-        patch.object(places, "STEP", 2**13),
+        patch.object(places, "STEP", 2**14),
     ):
         yield
 
