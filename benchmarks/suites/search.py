@@ -22,7 +22,6 @@ CORPORA = [
     ("qqp", 1000, []),
     ("qqp", 10_000, []),
     ("qqp", 30_000, []),
-    ("qqp+qqp_e5", 30_000, []),
     ("qqp_mpnet", 30_000, []),
     ("dictionary", 126_000, ["squad_questions"]),
     ("listings", 30_000, []),

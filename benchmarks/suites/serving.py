@@ -1,7 +1,8 @@
 """Ten million rows, a stream of single writes beside a reader, and thousands of tenants.
 
-It needs Linux, and 45 GB of disk. The real rows of qqp and the dictionary come first. Each later
-one blends two of them, with weights 0.8 and 0.6, and takes the first one's text.
+It needs Linux, 45 GB of disk, and for a minute nearly all of the memory. The real rows of qqp and
+the dictionary come first. Each later one blends two of them, with weights 0.8 and 0.6, and takes
+the first one's text.
 """
 
 import logging
@@ -25,6 +26,7 @@ from hei_store.index import segment
 
 BATCH, QUERIES = 20_000, 200
 WRITES, TENANTS = 400_000, 5000
+SPARE = 3 * 10**9  # bytes; well under the index of ten million rows
 
 
 class Rows:
@@ -118,12 +120,29 @@ def _search(path: Path, queries: np.ndarray, mapped: bool) -> tuple[float, float
         return first, min(r.median for r in rounds), _private() - before, rounds[0].results
 
 
-def _cold(path: Path, queries: np.ndarray) -> tuple[float, int, float, int]:
-    """Seconds and 4 KiB pages read: to the first hit, and then for the next query."""
-    _start_numba(queries)
+def _forget(path: Path) -> None:
+    """Drop a store and its cache from the system's memory."""
     for file in (path, *Path(f"{path}-cache").glob("*")):
         with file.open("rb") as opened:
             os.posix_fadvise(opened.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
+def _short_of_memory(path: Path, queries: np.ndarray) -> tuple[float, list[Any]]:
+    """The median and the hits of new queries, while this process takes all memory but `SPARE`."""
+    Path("/proc/self/oom_score_adj").write_text("1000")  # if any process must go, it is this one
+    _start_numba(queries)
+    _forget(path)
+    available = Path("/proc/meminfo").read_text().partition("MemAvailable:")[2].split()[0]
+    _ballast = np.ones(max(1024 * int(available) - SPARE, 0), np.uint8)
+    with Collection(path) as docs:
+        timing = time_each(lambda q: [hit.id for hit in docs.search(q)], queries, np.inf)
+    return timing.median, timing.results
+
+
+def _cold(path: Path, queries: np.ndarray) -> tuple[float, int, float, int]:
+    """Seconds and 4 KiB pages read: to the first hit, and then for the next query."""
+    _start_numba(queries)
+    _forget(path)
     marks = [(time.perf_counter(), _counter("io", "read_bytes") // 4096)]
     with Collection(path) as docs:
         for query in queries[:2]:
@@ -135,14 +154,18 @@ def _cold(path: Path, queries: np.ndarray) -> tuple[float, int, float, int]:
 
 def _at_size(bench: Bench, rows: Rows, path: Path, count: int) -> dict[str, Any]:
     taken, memory = _apart(_load, bench.vectors, path, count)
+    loading = {"Load, s": taken, "Private memory while loading, GB": memory / 1e9}
+    return loading | _loaded(rows, path, count)
+
+
+def _loaded(rows: Rows, path: Path, count: int) -> dict[str, Any]:
     _apart(_search, path, rows.queries, True)  # which brings the pages into the system's cache
     first, median, private, found = _apart(_search, path, rows.queries, True)
     copied = _apart(_search, path, rows.queries, False)[1] if count < 2_000_000 else "-"
     cold = _apart(_cold, path, rows.queries)
+    short, same = _apart(_short_of_memory, path, rows.queries)
     cached = sum(file.stat().st_blocks * 512 for file in Path(f"{path}-cache").glob("*"))
     return {
-        "Load, s": taken,
-        "Private memory while loading, GB": memory / 1e9,
         "File / cache, GB": f"{figure(path.stat().st_size / 1e9)} / {figure(cached / 1e9)}",
         "Open to first hit, s": first,
         "Median search, ms": median,
@@ -151,6 +174,8 @@ def _at_size(bench: Bench, rows: Rows, path: Path, count: int) -> dict[str, Any]
         "Private memory while searching, bytes a row": private / count,
         "Cold: open to first hit, s (4 KiB pages read)": f"{figure(cold[0])} ({cold[1]:,})",
         "Cold: the next query, s (pages)": f"{figure(cold[2])} ({cold[3]:,})",
+        f"Cold, in {SPARE / 1e9:g} GB of memory: median, ms": short,
+        "Cold, in that memory: the same hits": str(same == found),
     }
 
 
@@ -246,7 +271,7 @@ def _file_sizes(bench: Bench, rows: Rows) -> Table:
                 docs.upsert(map(str, range(len(wide))), wide, texts)
             sizes.append(docs.path.stat().st_size / (wide.nbytes + len("".join(texts).encode())))
             docs.path.unlink()
-        table.add(wide.shape[1], *sizes)
+        table.add(wide.shape[1], *(f"{size:.3f}" for size in sizes))
     return table
 
 

@@ -25,6 +25,7 @@ SUFFIX = "-cache"  # after the store's name, in that of the folder
 type Arrays = Mapping[str, Array]
 _STEP = 2**23  # bytes between syncs, so that a commit's sync never queues behind many
 _ALIGNMENT = 2**16
+_READ_ALL_OVER = "sketches", "directory", "slots"
 # Pages that are written become private. The system need not set memory aside for all the others.
 _FLAGS = getattr(mmap, "MAP_PRIVATE", 0) | getattr(mmap, "MAP_NORESERVE", 0)
 
@@ -32,6 +33,15 @@ _FLAGS = getattr(mmap, "MAP_PRIVATE", 0) | getattr(mmap, "MAP_NORESERVE", 0)
 def prefix_of(parcel: int, salt: bytes) -> str:
     """What a segment's files are named by. It is random, and the segment never changes."""
     return f"{parcel:x}{salt.hex()}"
+
+
+def _array(pages: mmap.mmap, name: str, dtype: str, shape: list[int], at: int) -> Array:
+    """Huge pages speed up what a search reads all over, but would fill memory with the rest."""
+    array = np.ndarray(shape, dtype, pages, at)
+    if name in _READ_ALL_OVER and hasattr(mmap, "MADV_HUGEPAGE"):
+        with suppress(OSError):
+            pages.madvise(mmap.MADV_HUGEPAGE, at, array.nbytes)
+    return array
 
 
 class Cache:
@@ -60,10 +70,7 @@ class Cache:
             if seal[:8] == self._checksum(path, status, listing := seal[8:]):
                 pages = mmap.mmap(file.fileno(), 0, _FLAGS, trackfd=False)
                 self._mapped[path.suffix] = str(path), status
-                return {
-                    name: np.ndarray(shape, dtype, pages, at)
-                    for name, dtype, shape, at in json.loads(listing)
-                }
+                return {name: _array(pages, name, *rest) for name, *rest in json.loads(listing)}
         return None
 
     def _checksum(self, path: Path, status: os.stat_result, listing: bytes) -> bytes:
