@@ -23,6 +23,7 @@ from hei_store.model.changes import Deletion, Update, Write
 from hei_store.model.checks import (
     Array,
     as_matrix,
+    as_query,
     checked_text,
     in_order,
     listed,
@@ -37,7 +38,7 @@ from hei_store.model.errors import InputError
 from hei_store.model.filters import FilterLike
 from hei_store.model.info import CollectionInfo, Report, Terms
 from hei_store.model.records import Hit, Record
-from hei_store.model.request import Options, Request, request_for
+from hei_store.model.request import Options, Request, only_says_dense, with_options
 from hei_store.retrieval import facets
 from hei_store.runtime.threads import in_chunks
 
@@ -190,7 +191,9 @@ class Collection:
     ) -> Request:
         k, tree = whole_number("k", k), None if filter is None else filters.parse(filter)
         target = self.recall if recall is None else recall_target(recall)
-        return request_for(vector, k, tree, target, self.config.metric, options)
+        if vector is None or (options and not only_says_dense(options)):
+            return with_options(vector, k, tree, target, self.config.metric, options)
+        return Request(as_query(vector, self.config.metric), k, tree, target, k, k, is_plain=True)
 
     # Reading
 

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 from matplotlib.figure import Figure
 
-from benchmarks import sets, templated
+from benchmarks import templated
 from benchmarks.harness import Bench, Table, tied_recalls, tied_top
 from benchmarks.indexes import BUILDERS, OURS, Index, Worker, build_hei, why_unavailable
 from hei_store.analysis.groups import similar_groups
@@ -103,7 +103,7 @@ def _corpora(bench: Bench, skipped: Table) -> Iterator[tuple[str, int | None, li
             continue
         if name in templated.SETS:
             templated.embed_missing(bench.vectors, [name])
-        files = [f"{part}.npy" for part in (*name.split("+"), *others)]
+        files = [f"{part}.npy" for part in (name, *others)]
         if missing := [file for file in files if not (bench.vectors / file).exists()]:
             skipped.add(name, f"the folder has no {missing[0]}")
         else:
@@ -128,7 +128,7 @@ def run(bench: Bench) -> Iterator[Table]:
     default = Table("Default settings", ["Set", "Recall", "Worst group", "p50 / p95 / p99 ms"])
     curves = {}
     for name, rows, others in corpora:
-        corpus = sets.of_dimension(bench, 768, rows)[1] if "+" in name else bench.corpus(name, rows)
+        corpus = bench.corpus(name, rows)
         name, indexes, seconds = f"{name}, {len(corpus.vectors):,}", {}, {}
         build_hei(corpus.vectors[:20_000])  # compiling is timed on its own
         for peer, variants in builders.items():

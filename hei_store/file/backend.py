@@ -20,7 +20,7 @@ from hei_store.model.checks import Array
 from hei_store.model.config import MAX_DIMENSION, HEIConfig
 from hei_store.model.entries import Entry, Wanted
 from hei_store.model.errors import DamagedIndexError, InputError, NotFoundError, StorageError
-from hei_store.model.filters import And, Attribute, Condition, Field, Filter, tests_in
+from hei_store.model.filters import And, Attribute, Condition, Field, Filter, leaves_of
 from hei_store.model.info import CollectionInfo, Report, Terms
 from hei_store.model.records import Hit, Record
 from hei_store.model.request import Request
@@ -230,9 +230,9 @@ class FileBackend:
             return writing.change(tx, header, doomed or ()), len(doomed or ())
 
         # Load the filter columns before taking the write lock. A function runs only under it.
-        for test in tests_in(change.filter) if change.filter else ():
-            if isinstance(test, Condition):
-                self.count(test)
+        for leaf in leaves_of(change.filter) if change.filter else ():
+            if isinstance(leaf, Condition):
+                self.count(leaf)
         header, deleted = self._mending(lambda: self._shelf.write(commit))
         self._tend(header, rows=deleted)
         return deleted

@@ -20,7 +20,7 @@ from hei_store.index.passing import passing
 from hei_store.index.version import Reader, Version
 from hei_store.model.checks import Array
 from hei_store.model.errors import DamagedIndexError
-from hei_store.model.filters import And, Attribute, Condition, Field, Filter, Not, Or, tests_in
+from hei_store.model.filters import And, Attribute, Condition, Field, Filter, Not, Or, leaves_of
 from hei_store.model.records import Hit, Record
 from hei_store.model.request import Request
 from hei_store.model.rows import as_hits, matrix_of, records_of
@@ -196,7 +196,7 @@ class Searcher:
             return self.version.live
         if (allowed := self._filtered.get(tree)) is None:
             allowed = Allowed.of(passing(self.version, tree, self.version.live.bitmap))
-            if all(isinstance(test, Condition) for test in tests_in(tree)):
+            if all(isinstance(leaf, Condition) for leaf in leaves_of(tree)):
                 known = self._filtered if len(self._filtered) < _FILTERS_KEPT else {}
                 self._filtered = known | {tree: allowed}
         return allowed

@@ -310,6 +310,8 @@ class Upkeep:
         if not version.is_stored:
             return self.relearn
         start, snapshot = version.header, version.surviving_snapshot()
+        if not snapshot.generation.atoms and generation.atom_counts(self._config, start.live):
+            return self.relearn  # format 1 learned atoms only from twice as many rows
         given = queries = self._shelf.read(learned.read_queries)
         if queries is None:
             live = snapshot.live_slots()

@@ -250,10 +250,10 @@ def _parse(spec: Any, depth: int) -> Filter:
     raise InputError(f"A filter must be a dict or a function, not {spec!r}.")
 
 
-def tests_in(tree: Filter) -> list[Condition | Predicate]:
+def leaves_of(tree: Filter) -> list[Condition | Predicate]:
     if isinstance(tree, And | Or | Not):
         children = (tree.child,) if isinstance(tree, Not) else tree.children
-        return [test for child in children for test in tests_in(child)]
+        return [leaf for child in children for leaf in leaves_of(child)]
     return [tree]
 
 

@@ -79,7 +79,7 @@ class Request:
         return replace(self, pool=self.pool << number, depth=self.depth << number)
 
 
-def request_for(
+def with_options(
     vector: ArrayLike | None,
     k: int,
     tree: Filter | None,
@@ -88,8 +88,6 @@ def request_for(
     options: Any,
 ) -> Request:
     """Check a search's vector and `Options`. A malformed one is an `InputError`."""
-    if vector is not None and (not options or _only_name_the_question(options)):
-        return Request(as_query(vector, metric), k, tree, recall, k, k, is_plain=True)
     for name in options.keys() - Options.__annotations__.keys():
         raise InputError(
             f"Unknown search option {name!r}. Use {', '.join(Options.__annotations__)}."
@@ -121,8 +119,8 @@ def request_for(
     return request
 
 
-def _only_name_the_question(options: Options) -> bool:
-    """As the adapters do for a dense search."""
+def only_says_dense(options: Options) -> bool:
+    """Whether the options give that mode and at most an unused question, as the adapters' do."""
     is_dense = type(mode := options.get("mode")) is str and mode == "dense"
     return is_dense and len(options) == 1 + (type(options.get("text")) is str)
 

@@ -54,7 +54,7 @@ def matrix_of(vectors: Sequence[bytes], stored: VectorType) -> Array:
 
 def _decoded[R: Record](kind: type[R], rows: Sequence[Row], vectors: Iterable[Array]) -> list[R]:
     metadatas = metadata.loads_all([row.metadata for row in rows])
-    # The vectors come last, as a matrix ends a loop slowly, with an error.
+    # The vectors come last, so that the loop ends before a matrix raises its slow IndexError.
     return [
         kind(key, vector, text, values, source, position, payload, owner)
         for (_, key, source, position, owner, _, text, payload, _), values, vector in zip(

@@ -17,7 +17,7 @@ from hei_store.storage.disk import is_corruption
 Table = Literal["generations", "codes", "postings", "words", "columns", "calibrations", "queries"]
 _PIECE = 2**20  # bytes; small, so that loading needs little memory beyond the arrays themselves
 _SMALL_PIECE = 2**15  # for filter columns, which are read only in part
-FIRST_PARCEL = 2**62  # of the random ones; format 1's parcels are its collections' ids
+FIRST_PARCEL = 2**62  # lower ones are from format 1, whose posting lists are not packed
 
 
 class Place(NamedTuple):

@@ -25,7 +25,7 @@ SUFFIX = "-cache"  # after the store's name, in that of the folder
 type Arrays = Mapping[str, Array]
 _STEP = 2**23  # bytes between syncs, so that a commit's sync never queues behind many
 _ALIGNMENT = 2**16
-_READ_ALL_OVER = "sketches", "directory", "slots"
+_WIDELY_READ = "sketches", "directory", "slots"
 # Pages that are written become private. The system need not set memory aside for all the others.
 _FLAGS = getattr(mmap, "MAP_PRIVATE", 0) | getattr(mmap, "MAP_NORESERVE", 0)
 
@@ -36,9 +36,9 @@ def prefix_of(parcel: int, salt: bytes) -> str:
 
 
 def _array(pages: mmap.mmap, name: str, dtype: str, shape: list[int], at: int) -> Array:
-    """Huge pages speed up what a search reads all over, but would fill memory with the rest."""
+    """One mapped array. Huge pages speed up those that every search reads thousands of parts of."""
     array = np.ndarray(shape, dtype, pages, at)
-    if name in _READ_ALL_OVER and hasattr(mmap, "MADV_HUGEPAGE"):
+    if name in _WIDELY_READ and hasattr(mmap, "MADV_HUGEPAGE"):
         with suppress(OSError):
             pages.madvise(mmap.MADV_HUGEPAGE, at, array.nbytes)
     return array

@@ -13,7 +13,7 @@ import threading
 import time
 import weakref
 from collections.abc import Callable, Sequence
-from contextlib import closing, nullcontext, suppress
+from contextlib import nullcontext, suppress
 from functools import lru_cache
 from typing import Any
 
@@ -47,11 +47,6 @@ class Transaction(Connection):
             self.waits = None
             self.execute(f"PRAGMA busy_timeout = {READ_TIMEOUT_MS * waits}")
             self.waits = waits
-
-    def finish(self) -> None:
-        """End any transaction. Unlike `rollback()`, the statement is compiled only once."""
-        if self.in_transaction:
-            self.execute("ROLLBACK")
 
     def widen_cache(self, wide: bool = True) -> None:
         """Give the rest of a large write room for the pages that it keeps going back to."""
@@ -243,7 +238,7 @@ class Database:
 
     def renew(self, sql: Transaction) -> None:
         """Move a read transaction on to the latest commit."""
-        sql.finish()
+        sql.rollback()
         sql.execute("BEGIN")
         # Checked each time, since another process may migrate the file.
         is_old = self._is_old or sql.format
@@ -255,8 +250,10 @@ class Database:
         """End this thread's transaction, if any. An `error` of SQLite's is raised as our own."""
         if (sql := self._current.sql) is not None:
             try:
-                sql.finish()
+                if sql.in_transaction:
+                    sql.execute("ROLLBACK")  # which, unlike `rollback()`, is compiled only once
             finally:
+                sql.rollback()  # in case that was interrupted
                 self._current.sql = None
                 self._pool.idle.append(sql)
             if self._closed:
@@ -316,10 +313,12 @@ class Database:
         """Before a file's first vectors, give it pages that suit them."""
 
         def grow(sql: Transaction) -> None:
-            self._current.sql = None
-            with closing(sql):
+            try:
                 self._pool.disconnect()
                 pages.grow(sql, size)
+            finally:
+                self._current.sql = None
+                sql.close()
 
         if self.path and not self._pages_are_settled:
             self.check_writable()

@@ -51,7 +51,9 @@ class StoreFile:
 
     def frozen(self) -> tuple[int, int] | None:
         """The stamp of a file that we may not write to, and that no one else has open."""
-        if not self.path or self.is_writable() or Path(f"{self.path}-wal").exists():
+        if not self.path or self.is_writable():
+            return None
+        if any(Path(f"{self.path}-{kind}").exists() for kind in ("wal", "journal")):
             return None
         if self.second_name and aliases.is_in_use(self.path):
             raise StorageError(

@@ -135,7 +135,7 @@ def _in_steps(pieces: Iterator[Piece]) -> Iterator[list[Piece]]:
     step, size = [], 0
     for piece in pieces:
         step.append(piece)
-        if (size := size + len(piece.data)) >= _step() // 2:
+        if (size := size + len(piece.data)) >= _step() // 2:  # as the last piece overshoots
             yield step
             step, size = [], 0
     yield step

@@ -7,7 +7,7 @@ from hei_store import Collection, InputError
 from hei_store.core.searching.bm25 import Statistics
 from hei_store.index.searcher import Searcher
 from hei_store.index.wording import question_keys
-from hei_store.model.request import request_for
+from hei_store.model.request import with_options
 from hei_store.retrieval import pipeline
 from hei_store.retrieval.ranking import Rankings
 from tests.retrieval.small import holding, rows_of
@@ -100,7 +100,7 @@ def test_rankings_of_shards_merge_into_the_wholes(mode):
     counted = [shard._backend._read(Searcher.word_statistics, keys) for shard in shards]
     known = Statistics(*map(sum, zip(*counted, strict=True)))
     for options in every_combination(mmr=0.5, group_by="shelf", rerank=by_length, offset=35):
-        request = request_for(query, 5, None, 1.0, "cosine", {"text": "w3 w7"} | mode | options)
+        request = with_options(query, 5, None, 1.0, "cosine", {"text": "w3 w7"} | mode | options)
         parts = [shard._backend._read(Searcher.rankings, request, known) for shard in shards]
         found = pipeline.finish(request, Rankings.merged(parts, request))
         assert found == whole.search(query, 5, None, 1.0, text="w3 w7", **mode, **options)
@@ -147,3 +147,19 @@ def test_search_ids_gives_the_ids_and_scores_of_the_hits(library, spec):
     for query in library.queries[:10]:
         hits = library.docs.search(query, 7, spec)
         assert library.docs.search_ids(query, 7, spec) == [(hit.id, hit.score) for hit in hits]
+
+
+def test_a_filters_answer_is_kept_only_until_a_write_and_never_a_functions():
+    wanted = {"a"}
+
+    def chosen(record):
+        return record.id in wanted
+
+    with Collection() as docs:
+        docs.upsert(["a", "b"], [[1, 0], [1, 1]], metadatas=[{"n": 1}, {"n": 2}])
+        for spec in ({"n": 1}, chosen):
+            assert [hit.id for hit in docs.search([1, 0], filter=spec)] == ["a"]
+        wanted = {"b"}
+        assert [hit.id for hit in docs.search([1, 0], filter=chosen)] == ["b"]
+        docs.update_metadata(["a", "b"], [{"n": 2}, {"n": 1}])
+        assert [hit.id for hit in docs.search([1, 0], filter={"n": 1})] == ["b"]

@@ -152,7 +152,7 @@ def test_a_keyword_search_takes_one_round_trip_until_the_words_change(twins):
         for store in twins:
             store.upsert(["0"], ONE, [rewritten])
         assert trips("w3 v5") == 2
-        assert [trips("w3") for _ in range(vocabulary.PATIENCE + 2)][-1] == 1
+        assert [trips("w3") for _ in range(2 * vocabulary.PATIENCE)][-1] == 1
         assert trips("v5 unheard w1") == trips("") == 1
 
 

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 from hei_store import Collection, InputError
+from hei_store.core.learning import generation
 from hei_store.core.learning.generation import Generation
 from hei_store.index import upkeep
 from tests.store.stress import SMALL, fill, ids_of, in_children, vectors_for
@@ -181,3 +182,12 @@ def test_long_steps_show_progress_only_on_a_terminal(docs, monkeypatch, terminal
     fill(docs, 10_001)
     assert [step in screen.getvalue() for step in ("Writing", "Indexing")] == [terminal] * 2
     assert len(list(docs.records())) == 10_001
+
+
+def test_an_index_that_was_learned_without_atoms_gets_them_at_its_next_calibration(path, lowered):
+    with Collection(path, config=SMALL) as docs:
+        with patch.object(generation, "TRAIN_AT", 400):
+            fill(docs, 300)
+        assert not docs.snapshot().generation.atoms
+        fill(docs, 90, 300)
+        assert docs.snapshot().generation.atoms

@@ -45,7 +45,7 @@ class ProbeSpace(NamedTuple):
     levels: Array  # uint8 (atoms,)
     strong: Array  # uint16 (atoms,): atoms that can lead a pair
     masks: Array  # uint64 (2, room): sets of 64 partners, and `leader << 32 | first partner`
-    partners: Array  # uint64 (atoms / 64,): a bitmap of one leader's
+    partners: Array  # uint64 (atoms / 64,): a bitmap of one leader's partners
     keys: Array  # uint32 (room,)
 
 
