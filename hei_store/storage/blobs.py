@@ -8,7 +8,6 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 from numpy.typing import DTypeLike
 
-from hei_store.core import packing
 from hei_store.core.arrays import Array, aligned
 from hei_store.model.errors import DamagedIndexError
 from hei_store.storage.database import Database
@@ -51,6 +50,8 @@ class Piece(NamedTuple):
 
 
 def pieces(place: Place, arrays: Mapping[str, Array]) -> Iterator[Piece]:
+    from hei_store.core import packing  # only now, so that `hei info` need not load Numba
+
     step = _SMALL_PIECE if place.table == "columns" else _PIECE
     for name, array in arrays.items():
         flat, count = np.ascontiguousarray(array).reshape(-1), step // array.itemsize
@@ -75,6 +76,8 @@ def _joined(
     sql: Connection, place: Place, name: str, out: Array | None, first: int = 0, stop: int = 2**62
 ) -> Array:
     """Read an array's bytes, or a range of whole pieces, into `out` or else a new array."""
+    from hei_store.core import packing
+
     statement = (
         f"SELECT at, size, checksum, CAST(data AS BLOB) FROM {place.table} WHERE collection = ?"
         " AND start = ? AND stop = ? AND name = ? AND at >= ? AND at < ? ORDER BY at"
