@@ -250,10 +250,8 @@ class Database:
         """End this thread's transaction, if any. An `error` of SQLite's is raised as our own."""
         if (sql := self._current.sql) is not None:
             try:
-                if sql.in_transaction:
-                    sql.execute("ROLLBACK")  # which, unlike `rollback()`, is compiled only once
+                sql.rollback()
             finally:
-                sql.rollback()  # in case that was interrupted
                 self._current.sql = None
                 self._pool.idle.append(sql)
             if self._closed:
